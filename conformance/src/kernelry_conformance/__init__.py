@@ -1,0 +1,1 @@
+"""The conformance kit for kernelry backends and kernels."""

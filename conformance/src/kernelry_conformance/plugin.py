@@ -1,0 +1,3 @@
+"""The entry point of kernelry-conformance."""
+
+KERNELRY_API = 1

@@ -1,0 +1,1 @@
+"""Kernel specs, registry, plugin loader, engine and array API of kernelry."""

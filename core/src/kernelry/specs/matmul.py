@@ -1,0 +1,1 @@
+"""Specs of the standard kernels: the matmul family."""

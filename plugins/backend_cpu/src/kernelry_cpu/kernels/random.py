@@ -1,0 +1,1 @@
+"""NumPy kernels: the random family."""

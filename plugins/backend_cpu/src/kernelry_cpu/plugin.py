@@ -1,0 +1,3 @@
+"""The entry point of kernelry-cpu."""
+
+KERNELRY_API = 1

@@ -1,0 +1,3 @@
+"""The entry point of kernelry-opencl."""
+
+KERNELRY_API = 1

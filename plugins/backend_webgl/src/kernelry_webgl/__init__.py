@@ -1,0 +1,1 @@
+"""The WebGL-style fragment shader and OpenGL compute backends of kernelry."""

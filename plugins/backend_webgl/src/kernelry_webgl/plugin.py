@@ -1,0 +1,3 @@
+"""The entry point of kernelry-webgl."""
+
+KERNELRY_API = 1

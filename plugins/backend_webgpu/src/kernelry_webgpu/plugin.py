@@ -1,0 +1,3 @@
+"""The entry point of kernelry-webgpu."""
+
+KERNELRY_API = 1

@@ -1,0 +1,1 @@
+"""TensorFlow and TensorFlow.js graphs and an inference pool for kernelry."""

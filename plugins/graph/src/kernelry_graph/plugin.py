@@ -1,0 +1,3 @@
+"""The entry point of kernelry-graph."""
+
+KERNELRY_API = 1

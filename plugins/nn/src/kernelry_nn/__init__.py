@@ -1,0 +1,1 @@
+"""Transformer kernels, layers, optimisers and GPT training for kernelry."""

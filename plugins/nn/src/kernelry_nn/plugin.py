@@ -1,0 +1,3 @@
+"""The entry point of kernelry-nn."""
+
+KERNELRY_API = 1

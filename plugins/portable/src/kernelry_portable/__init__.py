@@ -1,0 +1,1 @@
+"""The kernel language of kernelry, its portable kernels and the base of shader backends."""

@@ -1,0 +1,3 @@
+"""The entry point of kernelry-portable."""
+
+KERNELRY_API = 1

@@ -1,0 +1,1 @@
+"""Gradients and composites of kernelry's standard kernels."""

@@ -1,0 +1,1 @@
+"""Gradients and composites: the pooling family."""

@@ -1,0 +1,3 @@
+"""The entry point of kernelry-standard."""
+
+KERNELRY_API = 1
