@@ -1,0 +1,127 @@
+"""Element types. A kernelry dtype is a NumPy dtype, so `kr.float32 == np.float32`."""
+
+import builtins
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from kernelry.errors import DTypeError
+
+DType: TypeAlias = np.dtype[Any]
+DTypeLike: TypeAlias = DType | str | type
+
+bool: DType = np.dtype("bool")
+int8: DType = np.dtype("int8")
+int16: DType = np.dtype("int16")
+int32: DType = np.dtype("int32")
+int64: DType = np.dtype("int64")
+uint8: DType = np.dtype("uint8")
+uint16: DType = np.dtype("uint16")
+uint32: DType = np.dtype("uint32")
+uint64: DType = np.dtype("uint64")
+float16: DType = np.dtype("float16")
+float32: DType = np.dtype("float32")
+float64: DType = np.dtype("float64")
+complex64: DType = np.dtype("complex64")
+complex128: DType = np.dtype("complex128")
+
+
+class DTypeInfo(NamedTuple):
+    """What the engine knows of a dtype. `kind` is one of "b", "i", "u", "f" and "c"."""
+
+    name: str
+    dtype: DType
+    kind: str
+    differentiable: builtins.bool
+
+
+STANDARD: tuple[DType, ...] = (
+    *(bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64),
+    *(float16, float32, float64, complex64, complex128),
+)
+PYTHON_DEFAULTS: dict[type, DType] = {
+    builtins.bool: bool,
+    int: int32,
+    float: float32,
+    complex: complex64,
+}
+
+_STANDARD_INFO = {d: DTypeInfo(d.name, d, d.kind, d.kind in "fc") for d in STANDARD}
+_known = dict(_STANDARD_INFO)
+_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+
+
+def set_plugin_dtypes(added: list[DTypeInfo]) -> None:
+    """Make the registry's dtypes the ones known beside the standard ones."""
+    global _known
+    _known = _STANDARD_INFO | {info.dtype: info for info in added}
+
+
+def known_dtypes() -> tuple[DType, ...]:
+    """The standard dtypes and those that plugins registered."""
+    return tuple(_known)
+
+
+def as_dtype(value: Any) -> DType:
+    """The dtype that a name, a NumPy type or a Python number type stands for.
+
+    >>> as_dtype(float), as_dtype("int8")
+    (dtype('float32'), dtype('int8'))
+    """
+    if isinstance(value, type) and value in PYTHON_DEFAULTS:
+        return PYTHON_DEFAULTS[value]
+    if isinstance(value, str):
+        for info in _known.values():
+            if info.name == value:
+                return info.dtype
+    elif isinstance(value, np.dtype | type):
+        found = _known.get(np.dtype(value))
+        if found is not None:
+            return found.dtype
+    names = ", ".join(info.name for info in _known.values())
+    raise DTypeError(f"{value!r} is not a kernelry dtype; expected one of {names}")
+
+
+def dtype_name(dtype: DType) -> str:
+    """The name that a dtype is known by."""
+    info = _known.get(dtype)
+    return info.name if info else str(dtype)
+
+
+def kind_of(dtype: DType) -> str:
+    """The kind: "b" (bool), "i" (signed), "u" (unsigned), "f" (float) or "c" (complex)."""
+    info = _known.get(dtype)
+    return info.kind if info else dtype.kind
+
+
+def is_differentiable(dtype: DType) -> builtins.bool:
+    """Whether gradients flow through tensors of this dtype."""
+    info = _known.get(dtype)
+    return info is not None and info.differentiable
+
+
+def promote(first: DType, *others: DType) -> DType:
+    """The dtype that operands meet in.
+
+    Within a kind this is the array API's table. Across kinds the higher kind's dtype wins, so
+    integers never widen a float32 computation to float64.
+
+    >>> promote(int32, float32), promote(int8, uint8)
+    (dtype('float32'), dtype('int16'))
+    """
+    for other in others:
+        if other != first:
+            first = _promote_pair(first, other)
+    return first
+
+
+def _promote_pair(a: DType, b: DType) -> DType:
+    low, high = sorted((a, b), key=lambda dtype: _KIND_ORDER[kind_of(dtype)])
+    if _KIND_ORDER[kind_of(low)] < min(_KIND_ORDER[kind_of(high)], _KIND_ORDER["f"]):
+        return high
+    if low not in _STANDARD_INFO or high not in _STANDARD_INFO:
+        low, high = (d if d in _STANDARD_INFO else float32 for d in (low, high))
+    result = np.promote_types(low, high)
+    if result.kind == "f" and high.kind in "iu":
+        raise DTypeError(f"no integer dtype holds both {a} and {b}; cast one of them")
+    return result

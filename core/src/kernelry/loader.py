@@ -1,0 +1,202 @@
+"""Finds plugins through entry points and loads each into the registry, whole or not at all."""
+
+import importlib
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from kernelry import declarations, hooks
+from kernelry.declarations import Declaration
+from kernelry.errors import PluginWarning, RegistryError
+from kernelry.registry import Owner, Registry, registry
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+ENTRY_POINT_GROUP = "kernelry"
+
+
+@dataclass(eq=False)
+class Plugin:
+    """A plugin that was found. `error` says why it was left out, if it was."""
+
+    name: str
+    module: str
+    distribution: str = ""
+    version: str = ""
+    error: str | None = None
+
+
+class _Loader:
+    def __init__(self) -> None:
+        self.plugins: list[Plugin] = []
+        self.loaded = False
+        self._core = Plugin("core", "kernelry")
+        self._manager = pluggy.PluginManager("kernelry")
+        self._unloaded: list[tuple[Plugin, EntryPoint]] = []
+        self._applied = 0
+        self._reported: set[tuple[str, str | None]] = set()
+
+    def load(self) -> None:
+        from importlib.metadata import entry_points  # Costs a third of `import kernelry`.
+
+        with registry.lock:
+            if self.loaded or registry.finish_loading is not None:
+                return
+            found = sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name)
+            self._unloaded = [(_describe(entry), entry) for entry in found]
+            self.plugins = [plugin for plugin, _ in self._unloaded]
+            self._manager = pluggy.PluginManager("kernelry")
+            self._manager.add_hookspecs(hooks)
+            self._applied = 0
+            registry.finish_loading = self._load_remaining
+            try:
+                importlib.import_module("kernelry.specs")
+                self._load_remaining()
+                registry.make_waiting_copies(lambda owner, error: self._fail(owner.tag, error))
+            except BaseException:
+                registry.roll_back(lambda _: True)
+                raise
+            finally:
+                registry.finish_loading = None
+            self.loaded = True
+        self._report()
+
+    def unload(self) -> None:
+        with registry.lock:
+            declarations.declared[:] = [
+                each for each in declarations.declared if not each.local or self._author(each)
+            ]
+            self.loaded = False
+            registry.roll_back(lambda _: True)
+
+    def call_hook(self, name: str, arguments: dict[str, Any]) -> None:
+        for plugin in self.plugins:
+            if plugin.error is None:
+                with self._guarding(plugin):
+                    self._call(plugin, name, arguments)
+        self._report()
+
+    def on_declaration(self) -> None:
+        with registry.lock:
+            if self.loaded:
+                self._apply_declarations()
+
+    def _load_remaining(self) -> None:
+        # pluggy's own loader lets one failing entry point abort the rest.
+        while self._unloaded:
+            plugin, entry = self._unloaded.pop(0)
+            with self._guarding(plugin), registry.owned_by(Owner(plugin.name, plugin)):
+                module = entry.load()
+                stated = getattr(module, "KERNELRY_API", None)
+                if stated != hooks.PLUGIN_API:
+                    raise RegistryError(
+                        f"it states KERNELRY_API = {stated!r}, and this kernelry has plugin "
+                        f"interface version {hooks.PLUGIN_API}; upgrade the older of the two"
+                    )
+                self._manager.register(module, name=f"{plugin.name} {id(plugin)}")
+                self._call(plugin, "kernelry_register", {"registry": registry})
+        self._apply_declarations()
+
+    def _call(self, plugin: Plugin, name: str, arguments: dict[str, Any]) -> None:
+        hook = getattr(self._manager.hook, name, None)
+        for implementation in hook.get_hookimpls() if hook else []:
+            if implementation.plugin_name == f"{plugin.name} {id(plugin)}":
+                implementation.function(*(arguments[each] for each in implementation.argnames))
+
+    def _apply_declarations(self) -> None:
+        while self._applied < len(declarations.declared):
+            declaration = declarations.declared[self._applied]
+            self._applied += 1
+            plugin = self._author(declaration)
+            if plugin is None:
+                self._apply_own(declaration)
+            elif plugin.error is None:
+                with self._guarding(plugin), registry.owned_by(Owner(plugin.name, plugin)):
+                    declaration.action(registry)
+
+    def _apply_own(self, declaration: Declaration) -> None:
+        """Apply what the running program declared, over what it declared under the same key."""
+        tag = declaration if declaration.key is None else declaration.key
+        registry.roll_back(lambda owner: owner.tag == tag)
+        try:
+            with registry.owned_by(Owner(None, tag)):
+                declaration.action(registry)
+        except Exception:
+            declarations.declared.remove(declaration)
+            self._applied -= 1
+            raise
+
+    def _author(self, declaration: Declaration) -> Plugin | None:
+        """The plugin whose entry point shares the longest dotted prefix with the module."""
+        parts = declaration.module.split(".")
+        best, longest = None, 0
+        for plugin in (self._core, *self.plugins):
+            shared = 0
+            for ours, theirs in zip(parts, plugin.module.split("."), strict=False):
+                if ours != theirs:
+                    break
+                shared += 1
+            if shared > longest:
+                best, longest = plugin, shared
+        return best
+
+    @contextmanager
+    def _guarding(self, plugin: Plugin) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if plugin is self._core:
+                raise
+            self._fail(plugin, error)
+
+    def _fail(self, plugin: object, error: BaseException) -> None:
+        if not isinstance(plugin, Plugin):
+            raise error
+        plugin.error = f"{type(error).__name__}: {error}"
+        registry.roll_back(lambda owner: owner.tag is plugin)
+
+    def _report(self) -> None:
+        for plugin in self.plugins:
+            if plugin.error and (plugin.name, plugin.error) not in self._reported:
+                self._reported.add((plugin.name, plugin.error))
+                message = f"the plugin {plugin.name!r} was left out: {plugin.error}"
+                warnings.warn(f"{message} (see `kernelry doctor`)", PluginWarning, stacklevel=2)
+
+
+def _describe(entry: "EntryPoint") -> Plugin:
+    if entry.dist is None:
+        return Plugin(entry.name, entry.module)
+    return Plugin(entry.name, entry.module, entry.dist.name, entry.dist.version)
+
+
+_loader = _Loader()
+declarations.listeners.append(_loader.on_declaration)
+
+
+def loaded_registry() -> Registry:
+    """The registry, with every installed plugin in it."""
+    if not _loader.loaded:
+        _loader.load()
+    return registry
+
+
+def unload() -> None:
+    """Empty the registry. Its next use loads the plugins, and module-level declarations, again."""
+    _loader.unload()
+
+
+def plugins() -> list[Plugin]:
+    """Every installed plugin, those that failed to load included."""
+    loaded_registry()
+    return list(_loader.plugins)
+
+
+def call_hook(name: str, /, **arguments: Any) -> None:
+    """Call a hook of each plugin that implements it. One that raises is left out from then on."""
+    loaded_registry()
+    _loader.call_hook(name, arguments)

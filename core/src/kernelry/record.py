@@ -1,0 +1,73 @@
+"""A recorded function: the kernel calls that `kr.jit` hands to a backend to compile."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from kernelry.call import KernelCall, KernelFunc
+from kernelry.meta import Meta
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Step:
+    """One kernel call. Values are numbers, and each is written by one step.
+
+    Attributes:
+        inputs: A value for each of `call.flat_inputs`.
+        kernel_func: The kernel chosen for the call; None in a record made for no backend.
+        run: That kernel bound to the call: takes one buffer for each of `inputs`.
+    """
+
+    call: KernelCall
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    kernel_func: KernelFunc | None = None
+    run: Callable[..., Any] | None = None
+
+    @property
+    def donations(self) -> list[tuple[int, int]]:
+        """Each input value that the kernel may overwrite, with the output that it becomes."""
+        donates = self.call.spec.donates
+        if not donates:
+            return []
+        names = [name for name, _ in self.call.flat_inputs]
+        return [
+            (value, self.outputs[donates[name] + position - names.index(name)])
+            for position, (name, value) in enumerate(zip(names, self.inputs, strict=True))
+            if name in donates
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """Steps in the order they run, from `inputs` to `outputs`.
+
+    A record given to `Backend.compile` has no dead or repeated step, no composite and nothing
+    that runs on the host. Whatever a step may overwrite is dead after that step, with its views,
+    and is either computed in the record or listed in `donated`; where that needed a copy, the
+    copy is a step whose `kernel_func` is None.
+
+    Attributes:
+        metas: The Meta of each value.
+        constants: Those inputs that never change and are known on the host.
+        donated: Those inputs whose buffers may be overwritten and returned.
+    """
+
+    metas: Sequence[Meta]
+    inputs: tuple[int, ...]
+    steps: Sequence[Step]
+    outputs: tuple[int, ...]
+    constants: Mapping[int, np.ndarray[Any, Any]]
+    donated: frozenset[int] = frozenset()
+
+
+class Program(Protocol):
+    """A record that a backend compiled. It may be called from several threads."""
+
+    def __call__(self, buffers: Sequence[Any]) -> Sequence[Any]:
+        """Take a buffer for each input; give for each output a new buffer or an input's."""
+
+    def close(self) -> None:
+        """Release what the program holds. Not called once its backend is closed."""

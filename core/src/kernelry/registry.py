@@ -1,0 +1,421 @@
+"""The registry: which backends, specs, kernels, gradients, composites and dtypes there are."""
+
+import contextlib
+import dataclasses
+import difflib
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from kernelry import dtypes
+from kernelry.backend import Backend
+from kernelry.call import BackendHook, CompositeFunc, GradFunc, KernelFunc, Supports
+from kernelry.declarations import name_of
+from kernelry.errors import RegistryError
+from kernelry.specification import Spec
+
+Factory: TypeAlias = Callable[..., Backend | Awaitable[Backend]]
+
+
+@dataclass(frozen=True, eq=False)
+class BackendConfig:
+    """A registered backend. `plugin` is None for what a program registered itself."""
+
+    name: str
+    factory: Factory
+    priority: int
+    inherits: tuple[str, ...]
+    last_resort: tuple[str, ...]
+    plugin: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class KernelConfig:
+    """A registered kernel. `origin` is the backend that it was written for, also in a copy."""
+
+    kernel_name: str
+    backend_name: str
+    kernel_func: KernelFunc
+    setup: BackendHook | None
+    dispose: BackendHook | None
+    supports: Supports | None
+    plugin: str | None
+    origin: str
+
+
+class Registration:
+    """What a `register_*` call returns, to undo it with."""
+
+    def __init__(self, remove: Callable[[], None]) -> None:
+        self._remove = remove
+
+    def remove(self) -> None:
+        """Take the entry out, which restores any that it overrode. Does nothing twice."""
+        self._remove()
+
+
+class Owner(NamedTuple):
+    """Who is registering: a plugin's name, and a tag by which to roll its entries back."""
+
+    plugin: str | None
+    tag: object
+
+
+@dataclass(eq=False)
+class _Entry:
+    value: Any
+    owner: Owner
+    override: bool
+
+
+class _Copy(NamedTuple):
+    source: str
+    target: str
+    owner: Owner
+    replaces: list[_Entry]
+
+
+_Table: TypeAlias = tuple[str, str]
+_BACKENDS, _SPECS, _DTYPES = ("backend", ""), ("spec", ""), ("dtype", "")
+_GRADIENTS, _COMPOSITES = ("gradient", ""), ("composite", "")
+
+
+class Registry:
+    """Stacks of entries by name, where the newest wins. Plugins get it in `kernelry_register`.
+
+    While plugins load, overrides stay on top of what they override and copies wait until their
+    source is complete, so the order in which plugins are found makes no difference.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.version = 0
+        self.listeners: list[Callable[[], None]] = []
+        self.finish_loading: Callable[[], None] | None = None
+        self._tables: dict[_Table, dict[str, list[_Entry]]] = {}
+        self._owner = Owner(None, None)
+        self._waiting_copies: list[_Copy] = []
+
+    def register_backend(
+        self,
+        name: str,
+        factory: Factory,
+        *,
+        priority: int = 0,
+        inherits: Iterable[str] = (),
+        last_resort: Iterable[str] = (),
+        override: bool = False,
+    ) -> Registration:
+        """Register a backend, without starting it.
+
+        `factory(**options)` returns a `Backend` and may be async. The backend also runs the
+        kernels, present and future, of those that it `inherits`; those of `last_resort` are tried
+        only after a composite.
+        """
+        if not isinstance(name, str) or not name or ":" in name:
+            raise RegistryError(f"a backend's name is text without a colon, not {name!r}")
+        _require_callable(factory, f"the factory of {name!r}")
+        config = BackendConfig(
+            name, factory, priority, _names(inherits), _names(last_resort), self._owner.plugin
+        )
+        return self._add(_BACKENDS, name, config, override)
+
+    def register_kernel(
+        self,
+        kernel_name: str | Spec,
+        backend_name: str,
+        kernel_func: KernelFunc,
+        *,
+        setup: BackendHook | None = None,
+        dispose: BackendHook | None = None,
+        supports: Supports | None = None,
+        override: bool = False,
+    ) -> Registration:
+        """Register `kernel_func(call, *buffers)` as a backend's implementation of a kernel.
+
+        `supports(call)` may decline a call with a reason. `setup(backend)` runs once for each
+        started backend before the first use, and may raise `Declined`. `dispose(backend)` runs
+        once after that, when the kernel or the backend is removed.
+        """
+        name, plugin = name_of(kernel_name), self._owner.plugin
+        _require_callable(kernel_func, f"the kernel {name}")
+        config = KernelConfig(
+            name, backend_name, kernel_func, setup, dispose, supports, plugin, backend_name
+        )
+        return self._add(("kernel", backend_name), name, config, override)
+
+    def register_gradient(
+        self, kernel_name: str | Spec, grad_func: GradFunc, *, override: bool = False
+    ) -> Registration:
+        """Register a kernel's gradient, for all backends.
+
+        `grad_func(call, *inputs, output)` runs with the kernel and computes nothing: it maps each
+        input's name to a function from `dy` to that input's gradient, or to None for zero. Only
+        the functions that are wanted are kept, and with them only the tensors that they mention.
+        A list input maps to a list of functions, and a tuple of names to one function that
+        returns a tuple. With several outputs, `output` and `dy` are tuples.
+        """
+        _require_callable(grad_func, f"the gradient of {name_of(kernel_name)}")
+        return self._add(_GRADIENTS, name_of(kernel_name), grad_func, override)
+
+    def register_composite(
+        self, kernel_name: str | Spec, func: CompositeFunc, *, override: bool = False
+    ) -> Registration:
+        """Register `func(call, *tensors)`, which computes a kernel with others on any backend."""
+        _require_callable(func, f"the composite of {name_of(kernel_name)}")
+        return self._add(_COMPOSITES, name_of(kernel_name), func, override)
+
+    def register_spec(self, spec: Spec, *, override: bool = False) -> Registration:
+        """Register a kernel's name and spec. `@kr.spec` calls this."""
+        return self._add(_SPECS, spec.name, spec, override)
+
+    def register_dtype(
+        self, name: str, numpy_dtype: Any, *, kind: str = "f", differentiable: bool = False
+    ) -> Registration:
+        """Add a dtype, given the NumPy dtype that holds it on the host."""
+        dtype = np.dtype(numpy_dtype)
+        if kind not in tuple("biufc"):
+            raise RegistryError(f"the kind of {name} must be one of b, i, u, f, c, not {kind!r}")
+        if dtype.hasobject or any(
+            known == dtype or known.name == name for known in dtypes.STANDARD
+        ):
+            raise RegistryError(f"{name} needs a name and a NumPy dtype of its own, not {dtype}")
+        return self._add(_DTYPES, name, dtypes.DTypeInfo(name, dtype, kind, differentiable), False)
+
+    def unregister_kernel(self, kernel_name: str | Spec, backend_name: str) -> None:
+        """Remove a backend's newest own implementation of a kernel."""
+        self._settle()
+        table, name = ("kernel", backend_name), name_of(kernel_name)
+        with self._changing():
+            if not self._stack(table, name):
+                raise RegistryError(f"{backend_name!r} has no kernel {name} of its own to remove")
+            self._stack(table, name).pop()
+
+    def unregister_backend(self, name: str) -> None:
+        """Forget a backend's factory. Its kernels stay, for a factory registered later."""
+        with self._changing():
+            self.backend(name)
+            self._stack(_BACKENDS, name).clear()
+
+    def copy_registered_kernels(self, source: str, target: str) -> None:
+        """Give `target` a snapshot of `source`'s kernels, with their hooks, over its own.
+
+        Whole candidate lists are copied, inherited ones included. Later changes to either side
+        don't reach the other.
+        """
+        with self._changing():
+            own = self._tables.get(("kernel", target), {}).values()
+            replaces = [entry for stack in own for entry in stack]
+            if self.finish_loading is None:
+                self._copy(_Copy(source, target, self._owner, replaces))
+            else:
+                replaces = [entry for entry in replaces if entry.owner is self._owner]
+                self._waiting_copies.append(_Copy(source, target, self._owner, replaces))
+
+    def backends(self) -> list[BackendConfig]:
+        """The registered backends, from the highest priority down."""
+        self._settle()
+        return sorted(self._newest_of_each(_BACKENDS), key=lambda config: -config.priority)
+
+    def find_backend(self, name: str) -> BackendConfig | None:
+        """The backend of that name, if one is registered."""
+        config: BackendConfig | None = self._newest(_BACKENDS, name)
+        return config
+
+    def backend(self, name: str) -> BackendConfig:
+        """The backend of that name, or an error that lists those there are."""
+        config = self.find_backend(name)
+        if config is None:
+            names = [each.name for each in self.backends()]
+            raise RegistryError(
+                f"no backend is named {name!r}; registered: {names}. "
+                "`kernelry doctor` shows the plugins that were found"
+            )
+        return config
+
+    def specs(self) -> list[Spec]:
+        """Every kernel's spec, by name."""
+        self._settle()
+        return sorted(self._newest_of_each(_SPECS), key=lambda spec: spec.name)
+
+    def get_spec(self, kernel_name: str | Spec) -> Spec:
+        """A kernel's spec, or an error that suggests names like it."""
+        spec: Spec | None = self._newest(_SPECS, name_of(kernel_name))
+        if spec is None:
+            close = difflib.get_close_matches(str(kernel_name), [s.name for s in self.specs()])
+            hint = f"did you mean {' or '.join(close)}?" if close else "declare it with @kr.spec"
+            raise RegistryError(f"no kernel is named {kernel_name!r}; {hint}")
+        return spec
+
+    def get_gradient(self, kernel_name: str | Spec) -> GradFunc | None:
+        """A kernel's registered gradient."""
+        func: GradFunc | None = self._newest(_GRADIENTS, name_of(kernel_name))
+        return func
+
+    def get_composite(self, kernel_name: str | Spec) -> CompositeFunc | None:
+        """A kernel's registered composite."""
+        func: CompositeFunc | None = self._newest(_COMPOSITES, name_of(kernel_name))
+        return func
+
+    def get_kernel(self, kernel_name: str | Spec, backend_name: str) -> KernelConfig | None:
+        """The implementation that a backend tries first, its own or inherited."""
+        return next(iter(self.candidates(name_of(kernel_name), backend_name)), None)
+
+    def kernels_for_backend(self, backend_name: str) -> list[KernelConfig]:
+        """The first candidate of each kernel that a backend has or inherits, by name."""
+        self._settle()
+        tables = [("kernel", name) for name in self._lineage(backend_name)]
+        return [self._gather(tables, name)[0] for name in self._names_in(tables)]
+
+    def candidates(self, kernel_name: str, backend_name: str) -> list[KernelConfig]:
+        """A backend's own implementations, newest first, and then the inherited ones."""
+        self._settle()
+        return self._gather([("kernel", name) for name in self._lineage(backend_name)], kernel_name)
+
+    def last_resorts(self, kernel_name: str, backend_name: str) -> list[KernelConfig]:
+        """The implementations that a backend tries after the composite."""
+        return self._gather(self._last_resort_tables(backend_name), kernel_name)
+
+    @contextlib.contextmanager
+    def owned_by(self, owner: Owner) -> Iterator[None]:
+        """Record `owner` in the entries made inside."""
+        with self.lock:
+            outer, self._owner = self._owner, owner
+            try:
+                yield
+            finally:
+                self._owner = outer
+
+    def roll_back(self, belongs: Callable[[Owner], bool]) -> None:
+        """Remove every entry, and every waiting copy, whose owner `belongs`."""
+        with self._changing():
+            self._waiting_copies = [c for c in self._waiting_copies if not belongs(c.owner)]
+            for table in self._tables.values():
+                for stack in table.values():
+                    stack[:] = [entry for entry in stack if not belongs(entry.owner)]
+
+    def make_waiting_copies(self, failed: Callable[[Owner, Exception], None]) -> None:
+        """Make the copies that plugins asked for, each after those into its source."""
+        while waiting := self._waiting_copies:
+            ready = (
+                copy
+                for copy in waiting
+                if not any(
+                    o is not copy and o.target in self._lineage(copy.source) for o in waiting
+                )
+            )
+            copy = next(ready, waiting[0])
+            self._waiting_copies = [other for other in waiting if other is not copy]
+            try:
+                with self._changing():
+                    self._copy(copy)
+            except RegistryError as error:
+                failed(copy.owner, error)
+
+    def _copy(self, copy: _Copy) -> None:
+        regular = [("kernel", name) for name in self._lineage(copy.source)]
+        names = self._names_in(regular)
+        if not names and not self._stack(_BACKENDS, copy.source):
+            known = [config.name for config in self._newest_of_each(_BACKENDS)]
+            raise RegistryError(f"cannot copy from unknown backend {copy.source!r}; known: {known}")
+        if copy.source == copy.target:
+            return
+        last = self._last_resort_tables(copy.source)
+        only_last = [name for name in self._names_in(last) if name not in names]
+        for kind, tables, chosen in (("kernel", regular, names), ("last", last, only_last)):
+            for name in chosen:
+                copies = [
+                    _Entry(dataclasses.replace(config, backend_name=copy.target), copy.owner, False)
+                    for config in reversed(self._gather(tables, name))
+                ]
+                stack = self._stack((kind, copy.target), name)
+                kept = [e for e in stack if kind == "kernel" and e not in copy.replaces]
+                stack[:] = copies + kept
+
+    def _add(self, table: _Table, name: str, value: Any, override: bool) -> Registration:
+        with self._changing():
+            stack, entry = self._stack(table, name), _Entry(value, self._owner, override)
+            if override or not stack:
+                stack.append(entry)
+            elif self.finish_loading is not None and all(other.override for other in stack):
+                stack.insert(0, entry)
+            else:
+                where = f" on {table[1]!r}" if table[1] else ""
+                raise RegistryError(
+                    f"the {table[0]} {name}{where} is already registered, by "
+                    f"{stack[-1].owner.plugin or 'this program'}; pass override=True to replace it"
+                )
+
+        def remove() -> None:
+            with self._changing():
+                if entry in stack:
+                    stack.remove(entry)
+
+        return Registration(remove)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self.lock:
+            yield
+            self.version += 1
+            dtypes.set_plugin_dtypes(self._newest_of_each(_DTYPES))
+        for listener in self.listeners:
+            listener()
+
+    def _settle(self) -> None:
+        """Before a plugin looks something up, load the plugins that might provide it."""
+        if self.finish_loading is not None:
+            self.finish_loading()
+
+    def _stack(self, table: _Table, name: str) -> list[_Entry]:
+        return self._tables.setdefault(table, {}).setdefault(name, [])
+
+    def _newest(self, table: _Table, name: str) -> Any:
+        self._settle()
+        stack = self._tables.get(table, {}).get(name)
+        return stack[-1].value if stack else None
+
+    def _newest_of_each(self, table: _Table) -> list[Any]:
+        with self.lock:
+            return [stack[-1].value for stack in self._tables.get(table, {}).values() if stack]
+
+    def _gather(self, tables: list[_Table], name: str) -> list[KernelConfig]:
+        with self.lock:
+            return [e.value for table in tables for e in reversed(self._stack(table, name))]
+
+    def _names_in(self, tables: list[_Table]) -> list[str]:
+        return sorted({c.kernel_name for table in tables for c in self._newest_of_each(table)})
+
+    def _lineage(self, name: str) -> list[str]:
+        found, pending = [], [name]
+        with self.lock:
+            while pending:
+                if (current := pending.pop()) not in found:
+                    found.append(current)
+                    for entry in self._stack(_BACKENDS, current)[-1:]:
+                        pending += reversed(entry.value.inherits)
+        return found
+
+    def _last_resort_tables(self, name: str) -> list[_Table]:
+        tables = []
+        with self.lock:
+            for member in self._lineage(name):
+                tables.append(("last", member))
+                for entry in self._stack(_BACKENDS, member)[-1:]:
+                    tables += [("kernel", other) for other in entry.value.last_resort]
+        return tables
+
+
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _require_callable(value: object, what: str) -> None:
+    if not callable(value):
+        raise RegistryError(f"{what} must be callable, not {value!r}")
+
+
+registry = Registry()

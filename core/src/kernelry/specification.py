@@ -1,0 +1,270 @@
+"""Specs: the one place where a kernel's call is validated and its outputs are inferred."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias, overload
+
+import numpy as np
+
+from kernelry import dtypes
+from kernelry.call import InputMeta, KernelCall, describe_call
+from kernelry.declarations import declare
+from kernelry.dtypes import DType
+from kernelry.errors import DTypeError, InvalidArgumentError, KernelryError, LimitError
+from kernelry.meta import Index, Meta
+
+__all__ = ["Index", "Inferred", "Meta", "Spec", "spec"]
+
+MAX_RANK = 32
+MAX_ELEMENTS = 2**36
+
+
+@dataclass(frozen=True)
+class Inferred:
+    """What a spec returns when it has more to say than the outputs.
+
+    Attributes:
+        attrs: Normalised attributes, which replace those given and must be valid as input.
+        cast: The dtype that the engine converts an input to before the kernel sees it.
+        facts: Anything that kernels would otherwise work out again; becomes `call.facts`.
+        index_limits: For an index input, the size that it must stay below, or a size for each
+            position of its last axis.
+    """
+
+    outputs: Meta | Sequence[Meta]
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    cast: Mapping[str, DType] = field(default_factory=dict)
+    facts: Any = None
+    index_limits: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
+
+
+SpecFunc: TypeAlias = Callable[..., Meta | Sequence[Meta] | Inferred]
+
+
+class Input(NamedTuple):
+    """One input of a kernel."""
+
+    name: str
+    optional: bool
+    is_list: bool
+    is_index: bool
+
+
+class Attribute(NamedTuple):
+    """One attribute of a kernel. `type` is its annotation as text."""
+
+    name: str
+    type: str
+    required: bool
+    default: Any
+
+
+class Spec:
+    """A kernel's name, inputs and attributes, read from the function that infers its outputs.
+
+    Attributes:
+        view: The output is the first input's buffer under another shape.
+        converts: The kernel changes the dtype, so bringing in one that the device lacks is no
+            fallback.
+        data_dependent: The outputs' shapes depend on the inputs' values.
+        donates: For each input that may be overwritten, the output that takes its buffer over.
+    """
+
+    def __init__(
+        self,
+        function: SpecFunc,
+        name: str | None = None,
+        *,
+        view: bool = False,
+        converts: bool = False,
+        data_dependent: bool = False,
+        donates: Mapping[str, int] | None = None,
+    ) -> None:
+        self.function = function
+        self.name = name or function.__name__
+        self.view, self.converts, self.data_dependent = view, converts, data_dependent
+        self.donates: Mapping[str, int] = dict(donates or {})
+        self.__doc__ = function.__doc__
+        inputs, attrs = [], {}
+        for parameter in inspect.signature(function).parameters.values():
+            text, required = _annotation_text(parameter), parameter.default is parameter.empty
+            if parameter.kind is parameter.KEYWORD_ONLY:
+                attrs[parameter.name] = Attribute(parameter.name, text, required, parameter.default)
+            else:
+                optional = not required or "None" in text
+                inputs.append(Input(parameter.name, optional, "list[" in text, "Index" in text))
+        self.inputs: tuple[Input, ...] = tuple(inputs)
+        self.attrs: Mapping[str, Attribute] = attrs
+
+    def __repr__(self) -> str:
+        return f"<spec {self.name}>"
+
+    def arrange(self, inputs: Mapping[str, Any] | Sequence[Any]) -> list[Any]:
+        """Put inputs given by name or by position in this spec's order, None where absent."""
+        names = [each.name for each in self.inputs]
+        if isinstance(inputs, Mapping):
+            unknown = [name for name in inputs if name not in names]
+            if not unknown:
+                return [inputs.get(name) for name in names]
+            problem = f"has no input {unknown[0]!r}"
+        elif not isinstance(inputs, list | tuple):
+            problem = f"takes its inputs as a dict or a list, not as {type(inputs).__name__}"
+        elif len(names) == 1 and self.inputs[0].is_list:
+            return [list(inputs)]
+        elif len(inputs) <= len(names):
+            return [*inputs, *[None] * (len(names) - len(inputs))]
+        else:
+            problem = f"was given {len(inputs)} inputs"
+        raise InvalidArgumentError(f"{self.name} {problem}; its inputs are {names}")
+
+    def infer(self, metas: Sequence[InputMeta], attrs: Mapping[str, Any] | None) -> KernelCall:
+        """Validate a call whose inputs are in this spec's order, and infer its outputs."""
+        padded = [*metas, *[None] * (len(self.inputs) - len(metas))]
+        inputs = {each.name: meta for each, meta in zip(self.inputs, padded, strict=True)}
+        try:
+            return self._infer(inputs, attrs or {})
+        except KernelryError as error:
+            raise type(error)(f"{describe_call(self.name, inputs)}: {error}") from None
+        except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
+            # A spec that trips over an attribute of the wrong form is still refusing the call.
+            raise InvalidArgumentError(
+                f"{describe_call(self.name, inputs)}: cannot use the attributes "
+                f"{dict(attrs or {})!r:.300}: {error}"
+            ) from error
+
+    def _infer(self, inputs: dict[str, InputMeta], given: Mapping[str, Any]) -> KernelCall:
+        casts = self._check_inputs(inputs)
+        attrs = self._check_attrs(given)
+        narrowed = (
+            Meta(meta.shape, casts[name]) if name in casts and isinstance(meta, Meta) else meta
+            for name, meta in inputs.items()
+        )
+        result = self.function(*narrowed, **attrs)
+        if not isinstance(result, Inferred):
+            result = Inferred(result)
+        for name, dtype in result.cast.items():
+            given_metas = inputs[name]
+            metas = [given_metas] if isinstance(given_metas, Meta) else given_metas or []
+            if any(meta.dtype != dtype for meta in metas):
+                casts[name] = dtype
+        outputs = [result.outputs] if isinstance(result.outputs, Meta) else result.outputs
+        return KernelCall(
+            self,
+            MappingProxyType(inputs),
+            MappingProxyType(attrs | dict(result.attrs)),
+            tuple(checked_meta(*meta) for meta in outputs),
+            several=not isinstance(result.outputs, Meta),
+            facts=result.facts,
+            casts=casts,
+            index_limits=result.index_limits,
+        )
+
+    def _check_inputs(self, inputs: dict[str, InputMeta]) -> dict[str, DType]:
+        casts = {}
+        for each in self.inputs:
+            given = inputs[each.name]
+            if given is None:
+                if not each.optional:
+                    raise InvalidArgumentError(f"the input {each.name!r} is missing")
+            elif isinstance(given, list) != each.is_list:
+                expected = "a list of tensors" if each.is_list else "one tensor"
+                raise InvalidArgumentError(f"{each.name} must be {expected}")
+            elif each.is_index:
+                for meta in given if isinstance(given, list) else [given]:
+                    if dtypes.kind_of(meta.dtype) not in "iu":
+                        raise DTypeError(f"{each.name} must hold integers")
+                    if meta.dtype != dtypes.int32:
+                        casts[each.name] = dtypes.int32
+        return casts
+
+    def _check_attrs(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        for name in given:
+            if name not in self.attrs:
+                raise InvalidArgumentError(
+                    f"unknown attribute {name!r}; the attributes are {list(self.attrs)}"
+                )
+        attrs = {}
+        for name, attribute in self.attrs.items():
+            value = given.get(name)
+            if value is not None:
+                attrs[name] = _check_type(attribute, _plain(value))
+            elif name in given and "None" in attribute.type:
+                attrs[name] = None
+            elif attribute.required:
+                raise InvalidArgumentError(f"the attribute {name!r} is missing")
+            else:
+                attrs[name] = attribute.default
+        return attrs
+
+
+def checked_meta(shape: Sequence[int], dtype: DType) -> Meta:
+    """A Meta of plain integers, within the limits on rank and size."""
+    meta = Meta(tuple(int(size) for size in shape), dtypes.as_dtype(dtype))
+    if meta.ndim > MAX_RANK:
+        raise LimitError(f"a tensor has at most {MAX_RANK} axes, not {meta.ndim}")
+    if Meta(tuple(size or 1 for size in meta.shape), dtype).size > MAX_ELEMENTS:
+        raise LimitError(f"{meta} is past the limit of {MAX_ELEMENTS:,} elements a tensor")
+    return meta
+
+
+def _annotation_text(parameter: inspect.Parameter) -> str:
+    annotation = parameter.annotation
+    if annotation is parameter.empty:
+        return ""
+    return annotation.__name__ if isinstance(annotation, type) else str(annotation)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _check_type(attribute: Attribute, value: Any) -> Any:
+    match attribute.type.removesuffix(" | None"):
+        case "int" if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+            return int(value)
+        case "float" if isinstance(value, numbers.Real):
+            return float(value)
+        case "bool" if isinstance(value, int) and value in (0, 1):
+            return bool(value)
+        case "str" if isinstance(value, str):
+            return value
+        case "int" | "float" | "bool" | "str" as expected:
+            raise DTypeError(f"{attribute.name} must be of type {expected}, not {value!r:.100}")
+    return value
+
+
+@overload
+def spec(function: SpecFunc, /) -> Spec: ...
+@overload
+def spec(
+    *,
+    name: str | None = None,
+    view: bool = False,
+    converts: bool = False,
+    data_dependent: bool = False,
+    donates: Mapping[str, int] | None = None,
+) -> Callable[[SpecFunc], Spec]: ...
+def spec(function: SpecFunc | None = None, /, **options: Any) -> Spec | Callable[[SpecFunc], Spec]:
+    """Declare a kernel by the function that validates its call and infers its outputs.
+
+    Positional parameters are inputs, annotated `Meta`, `Meta | None`, `list[Meta]` or `Index`.
+    Keyword-only ones are attributes; lists arrive as tuples, and those annotated `int`, `float`,
+    `bool` or `str` are checked. The function returns a Meta, a tuple of them or an `Inferred`.
+    `Spec` describes the options.
+
+    >>> @spec
+    ... def Swish(x: Meta, *, beta: float = 1.0) -> Meta:
+    ...     return x
+    """
+
+    def decorate(function: SpecFunc) -> Spec:
+        made = Spec(function, **options)
+        declare(lambda to: to.register_spec(made), source=function, key=("spec", made.name))
+        return made
+
+    return decorate(function) if function else decorate
