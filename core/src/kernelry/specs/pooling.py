@@ -1,1 +1,134 @@
-"""Specs of the standard kernels: the pooling family."""
+"""Specs of the standard kernels: the pooling family.
+
+Padding takes no part in a window: it is never the maximum and is not counted in a mean.
+``call.facts`` is the forward operation's ``Geometry``.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from kernelry.dtypes import kind_of
+from kernelry.specification import Inferred, Meta, spec
+from kernelry.specs.floating import common_float
+from kernelry.specs.geometry import (
+    Geometry,
+    Padding,
+    Sizes,
+    Sliding,
+    per_axis,
+    require_shape,
+    window_geometry,
+)
+
+
+def _geometry(
+    x: Meta, filter_size: Sizes, layout: str, sliding: Sliding
+) -> tuple[Geometry, dict[str, Any]]:
+    window = per_axis("filter_size", filter_size, len(layout) - 2)
+    geometry, attrs = window_geometry(x.shape, window, None, sliding)
+    return geometry, attrs | {"filter_size": window}
+
+
+def _ordered(x: Meta) -> tuple[np.dtype[Any], dict[str, np.dtype[Any]]]:
+    """A maximum of integers is exact, so they keep their dtype."""
+    return (x.dtype, {}) if kind_of(x.dtype) in "iu" else common_float(x=x)
+
+
+def _declare_pool(name: str, layout: str, *, maximum: bool) -> None:
+    @spec(name=name)
+    def pool(
+        x: Meta,
+        *,
+        filter_size: Sizes,
+        strides: Sizes = 1,
+        pad: Padding = "valid",
+        data_format: str = layout,
+        dilations: Sizes | None = 1,
+        dim_rounding_mode: str | None = None,
+    ) -> Inferred:
+        """Each window's mean or maximum: NaN or the lowest value if it holds only padding."""
+        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
+        geometry, attrs = _geometry(x, filter_size, layout, sliding)
+        dtype, cast = _ordered(x) if maximum else common_float(x=x)
+        return Inferred(Meta(geometry.output_shape, dtype), attrs=attrs, cast=cast, facts=geometry)
+
+
+def _declare_argmax(name: str, layout: str) -> None:
+    @spec(name=name)
+    def pool_with_argmax(
+        x: Meta,
+        *,
+        filter_size: Sizes,
+        strides: Sizes = 1,
+        pad: Padding = "valid",
+        data_format: str = layout,
+        dilations: Sizes | None = 1,
+        dim_rounding_mode: str | None = None,
+        include_batch_in_index: bool = False,
+    ) -> Inferred:
+        """Each window's maximum, and its flat index in the image, or in the whole of ``x``.
+
+        The first NaN wins, else the first of equals. A window of only padding has index -1.
+        """
+        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
+        geometry, attrs = _geometry(x, filter_size, layout, sliding)
+        attrs["include_batch_in_index"] = include_batch_in_index
+        dtype, cast = _ordered(x)
+        outputs = Meta(geometry.output_shape, dtype), Meta(geometry.output_shape, np.dtype("int32"))
+        return Inferred(outputs, attrs=attrs, cast=cast, facts=geometry)
+
+
+def _declare_gradients(average_name: str, maximum_name: str, layout: str) -> None:
+    @spec(name=average_name)
+    def average_gradient(
+        dy: Meta,
+        input: Meta,
+        *,
+        filter_size: Sizes,
+        strides: Sizes = 1,
+        pad: Padding = "valid",
+        data_format: str = layout,
+        dilations: Sizes | None = 1,
+        dim_rounding_mode: str | None = None,
+    ) -> Inferred:
+        """Share each ``dy`` evenly over its window. Only the shape of ``input`` matters."""
+        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
+        geometry, attrs = _geometry(input, filter_size, layout, sliding)
+        require_shape("dy", dy.shape, geometry.output_shape)
+        dtype, cast = common_float(dy=dy)
+        return Inferred(Meta(input.shape, dtype), attrs=attrs, cast=cast, facts=geometry)
+
+    @spec(name=maximum_name)
+    def maximum_gradient(
+        dy: Meta,
+        input: Meta,
+        output: Meta | None = None,
+        *,
+        filter_size: Sizes,
+        strides: Sizes = 1,
+        pad: Padding = "valid",
+        data_format: str = layout,
+        dilations: Sizes | None = 1,
+        dim_rounding_mode: str | None = None,
+    ) -> Inferred:
+        """Send each ``dy`` to its window's first maximum. ``output`` is not read."""
+        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
+        geometry, attrs = _geometry(input, filter_size, layout, sliding)
+        require_shape("dy", dy.shape, geometry.output_shape)
+        if output is not None:
+            require_shape("output", output.shape, geometry.output_shape)
+        dtype, cast = common_float(dy=dy, input=input)
+        return Inferred(Meta(input.shape, dtype), attrs=attrs, cast=cast, facts=geometry)
+
+
+_declare_pool("AvgPool", "NHWC", maximum=False)
+_declare_pool("AvgPool3D", "NDHWC", maximum=False)
+_declare_pool("MaxPool", "NHWC", maximum=True)
+_declare_pool("MaxPool3D", "NDHWC", maximum=True)
+_declare_argmax("MaxPoolWithArgmax", "NHWC")
+_declare_argmax("MaxPool3DWithArgmax", "NDHWC")
+_declare_gradients("AvgPoolGrad", "MaxPoolGrad", "NHWC")
+_declare_gradients("AvgPool3DGrad", "MaxPool3DGrad", "NDHWC")
