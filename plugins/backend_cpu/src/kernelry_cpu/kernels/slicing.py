@@ -1,1 +1,74 @@
-"""NumPy kernels: the slicing family."""
+"""Cutting a window out of a tensor, and putting one in.
+
+Slices are copied, so that a small one never keeps a large buffer alive or sees it donated.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kernelry as kr
+
+
+def _index(kept: tuple[range, ...]) -> tuple[slice, ...]:
+    # A range that runs back through 0 stops below 0, which a slice would count from the end.
+    return tuple(
+        slice(part.start, part.stop if part.stop >= 0 else None, part.step) if part else slice(0)
+        for part in kept
+    )
+
+
+@kr.kernel("Slice", "cpu")
+@kr.kernel("StridedSlice", "cpu")
+def strided_slice(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+    return np.array(x[_index(call.facts)], order="C")
+
+
+@kr.kernel("StridedSliceUpdate", "cpu")
+def strided_slice_update(
+    call: kr.KernelCall, x: NDArray[Any], update: NDArray[Any]
+) -> NDArray[Any]:
+    result = x.copy()
+    result[_index(call.facts)] = update.reshape([len(part) for part in call.facts])
+    return result
+
+
+@kr.kernel("PadV2", "cpu")
+def pad(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+    result = np.full(call.output.shape, call.attrs["constant_value"], x.dtype)
+    margins = zip(call.attrs["paddings"], x.shape, strict=True)
+    result[tuple(slice(before, before + size) for (before, _), size in margins)] = x
+    return result
+
+
+@kr.kernel("MirrorPad", "cpu")
+def mirror_pad(call: kr.KernelCall, x: NDArray[Any]) -> Any:
+    return np.pad(x, call.attrs["paddings"], call.attrs["mode"]) if x.ndim else x
+
+
+def _overlap(axis: int, start: int, size: int, length: int) -> tuple[tuple[slice, ...], ...]:
+    """Where a window and an axis overlap, as an index into the whole and one into the window."""
+    first = max(start, 0)
+    stop = max(first, min(start + size, length))
+    before = (slice(None),) * axis
+    return (*before, slice(first, stop)), (*before, slice(first - start, stop - start))
+
+
+@kr.kernel("DynamicSlice", "cpu")
+def dynamic_slice(call: kr.KernelCall, x: NDArray[Any], start: NDArray[Any]) -> NDArray[Any]:
+    axis = call.attrs["axis"]
+    in_whole, in_window = _overlap(axis, start.item(), call.attrs["size"], x.shape[axis])
+    window = np.zeros(call.output.shape, x.dtype)
+    window[in_window] = x[in_whole]
+    return window
+
+
+@kr.kernel("DynamicUpdateSlice", "cpu")
+def dynamic_update_slice(
+    call: kr.KernelCall, x: NDArray[Any], update: NDArray[Any], start: NDArray[Any]
+) -> NDArray[Any]:
+    axis = call.attrs["axis"]
+    in_whole, in_window = _overlap(axis, start.item(), update.shape[axis], x.shape[axis])
+    x[in_whole] = update[in_window]
+    return x
