@@ -1,0 +1,47 @@
+"""How Python numbers become tensors when they meet a tensor."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from kernelry.engine.conversion import as_tensor, scalar
+from kernelry.engine.tensor import Tensor
+from numpy.typing import ArrayLike
+
+from kernelry.dtypes import DType, as_dtype, kind_of, promote
+
+Operand: TypeAlias = "Tensor | ArrayLike"
+"""A tensor, or anything that `kr.asarray` takes."""
+
+# For each Python number type, the kinds of dtype that take it in without being promoted.
+_ABSORBING = {bool: "biufc", int: "iufc", float: "fc", complex: "c"}
+
+
+def as_number(value: object) -> Any:
+    """Return a Python or NumPy scalar as a Python number, and None for anything else.
+
+    NumPy's scalars count as plain numbers, so that `x * np.sqrt(2)` does not ask for float64.
+    """
+    if isinstance(value, np.generic):
+        value = value.item()
+    return value if type(value) in _ABSORBING else None
+
+
+def promote_number(number: complex, dtype: DType) -> DType:
+    """Return the dtype of an operation between a Python number and a tensor of `dtype`."""
+    if kind_of(dtype) in _ABSORBING[type(number)]:
+        return dtype
+    return promote(dtype, as_dtype(type(number)))
+
+
+def operands(first: Operand, second: Operand) -> tuple[Tensor, Tensor]:
+    """Convert both to tensors. A number takes the other's dtype, unless its kind is higher."""
+    first_number, second_number = as_number(first), as_number(second)
+    if first_number is None and second_number is not None:
+        tensor = as_tensor(first)
+        return tensor, scalar(second_number, promote_number(second_number, tensor.dtype))
+    if second_number is None and first_number is not None:
+        tensor = as_tensor(second)
+        return scalar(first_number, promote_number(first_number, tensor.dtype)), tensor
+    return as_tensor(first), as_tensor(second)

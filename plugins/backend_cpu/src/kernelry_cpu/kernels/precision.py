@@ -1,0 +1,31 @@
+"""The dtypes that cpu kernels compute in."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelry.dtypes import DType, kind_of
+
+Array: TypeAlias = NDArray[Any]
+
+# NumPy adds one element after another, except along the last axis of a sum. Past this many
+# terms, the rounding errors of float32 would show.
+_LONG_RUN = 4096
+
+
+def working_dtype(dtype: DType) -> DType:
+    """float32 for a shorter float, and otherwise the dtype itself."""
+    return np.dtype("float32") if dtype.itemsize < 4 and kind_of(dtype) == "f" else dtype
+
+
+def widen(x: Array) -> Array:
+    """The array in its working dtype, so that a result is rounded only once."""
+    return x.astype(working_dtype(x.dtype), copy=False)
+
+
+def running_dtype(dtype: DType, terms: int) -> DType:
+    """The dtype in which to combine this many terms one after another."""
+    if terms > _LONG_RUN and kind_of(dtype) in "fc":
+        return np.promote_types(working_dtype(dtype), np.float64)
+    return working_dtype(dtype)
