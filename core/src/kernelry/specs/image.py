@@ -160,6 +160,7 @@ def RotateWithOffset(
 
     ``fill_value`` is one number or one for each channel. A colour of three also suits a grey
     image, which takes its first number, and a fourth channel, which becomes opaque (255).
+    ``call.facts`` is the angle's sine and cosine.
     """
     _check_image("image", image)
     if not math.isfinite(radians):
@@ -173,7 +174,8 @@ def RotateWithOffset(
         "center": _numbers("center", center, 2),
     }
     dtype, cast = common_float(image=image)
-    return Inferred(Meta(image.shape, dtype), attrs=attrs, cast=cast)
+    facts = math.sin(radians), math.cos(radians)
+    return Inferred(Meta(image.shape, dtype), attrs=attrs, cast=cast, facts=facts)
 
 
 @spec

@@ -1,1 +1,36 @@
 """Gradients and composites: the pooling family."""
+
+import kernelry as kr
+from kernelry_standard.kernels.windows import Gradients, picked, window_attrs
+
+
+@kr.gradient("AvgPool")
+@kr.gradient("AvgPool3D")
+@kr.gradient("MaxPool")
+@kr.gradient("MaxPool3D")
+def pool(call: kr.KernelCall, x: kr.Tensor, _: kr.Tensor) -> Gradients:
+    return {"x": lambda dy: kr.run_kernel(f"{call.kernel}Grad", [dy, x], call.attrs)}
+
+
+@kr.gradient("MaxPoolWithArgmax")
+@kr.gradient("MaxPool3DWithArgmax")
+def max_pool_with_argmax(call: kr.KernelCall, x: kr.Tensor, _: object) -> Gradients:
+    backward = call.kernel.replace("WithArgmax", "Grad")
+    return {"x": lambda dy: kr.run_kernel(backward, [dy[0], x], window_attrs(call))}
+
+
+@kr.gradient("AvgPoolGrad")
+@kr.gradient("AvgPool3DGrad")
+def average_pool_gradient(call: kr.KernelCall, *_: kr.Tensor) -> Gradients:
+    forward = call.kernel.removesuffix("Grad")
+    return {"dy": lambda ddx: kr.run_kernel(forward, [ddx], call.attrs), "input": None}
+
+
+@kr.gradient("MaxPoolGrad")
+@kr.gradient("MaxPool3DGrad")
+def max_pool_gradient(call: kr.KernelCall, dy: kr.Tensor, x: kr.Tensor, *_: object) -> Gradients:
+    def of_dy(ddx: kr.Tensor) -> kr.Tensor:
+        attrs = {**call.attrs, "include_batch_in_index": True}
+        return picked(ddx, kr.run_kernel(call.kernel.replace("Grad", "WithArgmax"), [x], attrs)[1])
+
+    return {"dy": of_dy, "input": None, "output": None}
