@@ -112,14 +112,12 @@ def LastOccurrence(ids: Index, *, size: int) -> Meta:
 
 @spec
 def UnsortedSegmentSum(x: Meta, segment_ids: Index, *, num_segments: int) -> Inferred:
-    """Row `k` is the sum of the slices of `x` whose id is `k`.
-
-    Ids out of range are the usual way to leave slices out, so `kr.debug` accepts them.
-    """
+    """Row `k` is the sum of the slices of `x` whose id is `k`."""
     at_least("num_segments", num_segments, 0)
     require_kind(x, "iufc", "x")
     if x.shape[: segment_ids.ndim] != segment_ids.shape:
         raise InvalidArgumentError(
             f"the shape of x, {x.shape}, must begin with that of segment_ids, {segment_ids.shape}"
         )
-    return Inferred(Meta((num_segments, *x.shape[segment_ids.ndim :]), x.dtype))
+    output = Meta((num_segments, *x.shape[segment_ids.ndim :]), x.dtype)
+    return Inferred(output, index_limits={"segment_ids": num_segments})

@@ -46,9 +46,7 @@ def as_element(name: str, value: Any, dtype: DType) -> Any:
     if kind == "b":
         return bool(number)
     if isinstance(number, complex):
-        raise DTypeError(
-            f"{name} is {number}, which needs a complex dtype, not {dtype_name(dtype)}"
-        )
+        raise DTypeError(f"{name} is {number}, which {dtype_name(dtype)} cannot hold")
     if kind == "f":
         return float(number)
     bits = 8 * dtype.itemsize

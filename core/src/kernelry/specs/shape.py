@@ -141,9 +141,7 @@ def SplitV(x: Meta, *, num_or_size_splits: Any, axis: int = 0) -> Inferred:
     if not isinstance(num_or_size_splits, tuple):
         (count,) = sizes
         if count < 1 or length % count:
-            raise InvalidArgumentError(
-                f"a size of {length} does not split into {count} equal parts"
-            )
+            raise InvalidArgumentError(f"{length} does not split into {count} equal parts")
         sizes = (length // count,) * count
     elif sizes.count(-1) == 1:
         sizes = with_size(sizes, sizes.index(-1), length - sum(sizes) - 1)
