@@ -131,7 +131,7 @@ def default_generator() -> Generator:
     """The generator behind this module's functions."""
     global _default
     with _lock:
-        if _default is None or _default.state.is_disposed:
+        if _default is None or _default.state.disposed:
             _default = Generator()
         return _default
 

@@ -1,1 +1,51 @@
-"""Portable kernels: the random family."""
+"""Random keys and distributions."""
+
+import math
+
+import kernelry_portable as kp
+from kernelry_portable.randomness import random_words
+
+
+def _fraction(word: kp.Value) -> kp.Value:
+    """The top 24 bits, all that float32 holds, as a number in [0, 1)."""
+    return (word >> 8).astype(kp.float32) * 2.0**-24
+
+
+def _key(i: kp.Value, state: kp.Input) -> kp.Value:
+    return kp.where(i == 0, *random_words(state, state[2], state[3])).bitcast(kp.int32)
+
+
+def _advance(i: kp.Value, state: kp.Input) -> kp.Value:
+    carries = (i == 3) & (state[2] == -1)
+    return state[i] + ((i == 2) | carries).astype(kp.int32)
+
+
+@kp.plan("RandomKey")
+def random_key(plan: kp.Plan, state: kp.Array) -> tuple[kp.Array, kp.Array]:
+    return plan.map(_key, plan.call.output, state), plan.map(_advance, state.meta, state)
+
+
+@kp.kernel("RandomUniform")
+def random_uniform(
+    i: kp.Value, key: kp.Input, *, low: float, high: float, facts: float
+) -> kp.Value:
+    return kp.fast_minimum(low + _fraction(kp.random_bits(key, i)) * (high - low), facts)
+
+
+@kp.kernel("RandomNormal")
+def random_normal(i: kp.Value, key: kp.Input, *, mean: float, stddev: float) -> kp.Value:
+    first, second = map(_fraction, random_words(key, i))
+    # A GPU's log has an absolute error, which the root would magnify next to 1; log1p hasn't.
+    radius = kp.sqrt(-2 * kp.log1p(-first))
+    return mean + stddev * radius * kp.cos((2 * second - 1) * math.pi)
+
+
+@kp.kernel("RandomInteger")
+def random_integer(i: kp.Value, key: kp.Input, *, low: int, high: int) -> kp.Value:
+    first, second = random_words(key, i)
+    offset, span = first, high - low
+    if span < 2**32:
+        fraction = first * span
+        carries = fraction + kp.multiply_high(second, span) < fraction
+        offset = kp.multiply_high(first, span) + carries.astype(kp.uint32)
+    return offset.bitcast(kp.int32) + low

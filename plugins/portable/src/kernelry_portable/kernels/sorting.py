@@ -1,0 +1,148 @@
+"""A stable merge sort of rows, and binary search, on int32 keys.
+
+Each output of a merge finds its element by a binary search of its own, so that a merge is a map
+launch. Where there are workgroups, the first ten merges happen in shared memory.
+"""
+
+import contextlib
+from collections.abc import Callable
+
+import kernelry as kr
+import kernelry_portable as kp
+
+_THREADS = 256
+_TILE = 1024
+_LAST_KEY = 2**31 - 1
+
+
+def sort_key(element: kp.Value) -> kp.Value:
+    """An int32 in the same order as `element`, with NaN last and the two zeros equal."""
+    if element.dtype == kp.uint32:
+        return (element ^ 0x80000000).bitcast(kp.int32)
+    if not element.is_float:
+        return element.astype(kp.int32)
+    bits = element.bitcast(kp.int32)
+    magnitude = bits & _LAST_KEY
+    return kp.where(kp.isnan(element), _LAST_KEY, kp.where(bits < 0, -magnitude, magnitude))
+
+
+def bisect(
+    low: kp.Operand, high: kp.Operand, most: int, is_before: Callable[[kp.Value], kp.Value]
+) -> kp.Value:
+    """The first place from `low` to `high`, at most `most` apart, where `is_before` fails."""
+    first, last = kp.var(low), kp.var(high)
+    for _ in kp.range(kp.dynamic(int(most).bit_length())):
+        kp.break_if(first >= last)
+        middle = first + ((last - first) >> 1)
+        before = is_before(middle)
+        first.set(kp.where(before, middle + 1, first))
+        last.set(kp.where(before, last, middle))
+    return first.get()
+
+
+def _merge_source(
+    keys: kp.Input, start: kp.Value, run: kp.Operand, stop: kp.Operand, rank: kp.Value, most: int
+) -> kp.Value:
+    """Where element `rank` of the merge of the two runs from `start` is; `stop` may cut them."""
+    middle = start + kp.minimum(run, stop - start)
+    left, right = middle - start, kp.minimum(run, stop - middle)
+    taken = bisect(
+        kp.maximum(rank - right, 0),
+        kp.minimum(rank, left),
+        most,
+        lambda count: keys[start + count] <= keys[middle + rank - 1 - count],
+    )
+    from_left, from_right = start + taken, middle + rank - taken
+    has_left, has_right = taken < left, rank - taken < right
+    left_is_first = keys.get(from_left, where=has_left) <= keys.get(from_right, where=has_right)
+    return kp.where(has_left & (left_is_first | ~has_right), from_left, from_right)
+
+
+def _merge_runs(
+    i: kp.Value, keys: kp.Input, order: kp.Input, *, run: int, keep: int, out: kr.Meta
+) -> tuple[kp.Value, kp.Value]:
+    """Merge each pair of sorted runs in each row, and keep the first `keep` of the pair."""
+    row, column = divmod(i, out.shape[1])
+    pair, rank = divmod(column, keep)
+    row_start = row * keys.shape[1]
+    start = row_start + pair * 2 * run
+    source = _merge_source(keys, start, run, row_start + keys.shape[1], rank, run)
+    return keys[source], order[source]
+
+
+def _number_columns(i: kp.Value, *, out: kr.Meta) -> kp.Value:
+    return i % out.shape[1]
+
+
+def _sort_tiles(
+    group: kp.Group,
+    keys: kp.Input,
+    sorted_keys: kp.Output,
+    order: kp.Output,
+    *,
+    levels: int,
+    keep: int,
+) -> None:
+    """Sort each run of `2**levels` in each row, and keep its first `keep`. Short rows share."""
+    rows, length = keys.shape
+    run = 1 << levels
+    runs_in_row = -(-length // run)
+    slots = [group.thread + step for step in range(0, _TILE, _THREADS)]
+    places = [
+        (*divmod((group.id * _TILE + slot) >> levels, runs_in_row), slot & (run - 1))
+        for slot in slots
+    ]
+    tile_keys, tile_order = kp.shared(_TILE, kp.int32), kp.shared(_TILE, kp.int32)
+    # Filling a short run with the last key is harmless, since a stable sort leaves those last.
+    for slot, (row, number, rank) in zip(slots, places, strict=True):
+        tile_keys[slot] = keys.get((row, number * run + rank), _LAST_KEY)
+        tile_order[slot] = number * run + rank
+    kp.barrier(shared_only=True)
+    for level in kp.range(levels):
+        merged = []
+        for slot in slots:
+            rank = slot & ((2 << level) - 1)
+            source = _merge_source(tile_keys, slot - rank, 1 << level, _TILE, rank, _TILE // 2)
+            merged.append((tile_keys[source], tile_order[source]))
+        kp.barrier(shared_only=True)
+        for slot, (key, position) in zip(slots, merged, strict=True):
+            tile_keys[slot], tile_order[slot] = key, position
+        kp.barrier(shared_only=True)
+    for slot, (row, number, rank) in zip(slots, places, strict=True):
+        column = number * keep + rank
+        with kp.when((row < rows) & (rank < keep) & (column < order.shape[1])):
+            sorted_keys[row, column], order[row, column] = tile_keys[slot], tile_order[slot]
+
+
+def _trimmed(keys: kp.Array, run: int, keep: int) -> tuple[kr.Meta, kr.Meta]:
+    """The keys and the order that are left when each run is cut to `keep`."""
+    whole, rest = divmod(keys.shape[1], run)
+    meta = kr.Meta((keys.shape[0], whole * keep + min(rest, keep)), kp.int32)
+    return meta, meta
+
+
+def _first_runs(plan: kp.Plan, keys: kp.Array, count: int) -> tuple[kp.Array, kp.Array, int]:
+    """The keys and their order in sorted runs, and how long those are."""
+    rows, length = keys.shape
+    levels = kp.dynamic((min(length, _TILE) - 1).bit_length())
+    run = 1 << levels
+    keep = kp.dynamic(min(run, count))
+    groups = -(-rows * -(-length // run) * run // _TILE)
+    with contextlib.suppress(kr.Declined):
+        metas = _trimmed(keys, run, keep)
+        keys, order = plan.group(
+            _sort_tiles, metas, keys, groups=groups, threads=_THREADS, levels=levels, keep=keep
+        )
+        return keys, order, keep
+    return keys, plan.map(_number_columns, keys.meta), 1
+
+
+def sort_rows(plan: kp.Plan, keys: kp.Array, count: int) -> tuple[kp.Array, kp.Array]:
+    """The `count` smallest of each row of a matrix of keys, in order, and their columns."""
+    keys, order, run = _first_runs(plan, keys, count)
+    while keys.shape[1] > run:
+        run, keep = kp.dynamic((run, min(2 * run, count)))
+        metas = _trimmed(keys, 2 * run, keep)
+        keys, order = plan.map(_merge_runs, metas, keys, order, run=run, keep=keep)
+        run = keep
+    return keys, order
