@@ -55,7 +55,7 @@ class _Loader:
             self._applied = 0
             registry.finish_loading = self._load_remaining
             try:
-                importlib.import_module("kernelry.specs")
+                importlib.import_module("kernelry.specs.families")
                 self._load_remaining()
                 registry.make_waiting_copies(lambda owner, error: self._fail(owner.tag, error))
             except BaseException:

@@ -279,6 +279,24 @@ class Registry:
         """The implementations that a backend tries after the composite."""
         return self._gather(self._last_resort_tables(backend_name), kernel_name)
 
+    def own_entries(self) -> list[tuple[Any, ...]]:
+        """What the running program registered, for `adopt` in a worker process."""
+        with self.lock:
+            return [
+                (table, name, entry.value, entry.override)
+                for table, stacks in self._tables.items()
+                for name, stack in stacks.items()
+                for entry in stack
+                if entry.owner.plugin is None
+            ]
+
+    def adopt(self, entries: Iterable[tuple[Any, ...]]) -> None:
+        """Replace what this program registered with another process's `own_entries`."""
+        self.roll_back(lambda owner: owner.plugin is None)
+        with self._changing():
+            for table, name, value, override in entries:
+                self._stack(table, name).append(_Entry(value, Owner(None, None), override))
+
     @contextlib.contextmanager
     def owned_by(self, owner: Owner) -> Iterator[None]:
         """Record `owner` in the entries made inside."""

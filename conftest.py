@@ -1,0 +1,71 @@
+"""Fixtures for every package's tests: each backend in turn, and the shared material."""
+
+from pathlib import Path
+
+import pytest
+
+import kernelry as kr
+
+GPU_BACKENDS = ["opencl", "webgpu", "webgl", "opengl"]
+SHARED = Path(__file__).resolve().parent.parent / "shared"
+SKIP_MARK = "backend unavailable: "
+
+_start_failures = {}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-backends",
+        action="store_true",
+        help="fail, rather than skip, the tests of a backend that does not start",
+    )
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = {report.longrepr[2] for report in terminalreporter.stats.get("skipped", [])}
+    names = sorted({r.split(SKIP_MARK)[1].split(":")[0] for r in reasons if SKIP_MARK in r})
+    if names:
+        message = f"SKIPPED BACKENDS: {', '.join(names)}; `kernelry doctor` says what to install"
+        terminalreporter.write_line(message, yellow=True, bold=True)
+
+
+@pytest.fixture(scope="session")
+def need_backend(pytestconfig):
+    """A function that starts a backend, or skips the test (or fails it, if all are required)."""
+
+    def need(name):
+        if name not in _start_failures:
+            try:
+                with kr.use_backend(name):
+                    return name
+            except kr.KernelryError as error:
+                _start_failures[name] = f"{SKIP_MARK}{name}: {error}"
+        stop = pytest.fail if pytestconfig.getoption("--require-backends") else pytest.skip
+        return stop(_start_failures[name])
+
+    return need
+
+
+def _active(name):
+    with kr.use_backend(name), kr.fallback("error"):
+        yield name
+
+
+@pytest.fixture(params=["cpu", *GPU_BACKENDS])
+def backend(request, need_backend):
+    """Each backend's name in turn, active and with the fallback forbidden."""
+    yield from _active(need_backend(request.param))
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def gpu_backend(request, need_backend):
+    """As `backend`, without cpu."""
+    yield from _active(need_backend(request.param))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of corpora, models and data that lies beside the checkout."""
+    if not (SHARED / "corpus").is_dir():
+        pytest.skip("the shared folder of corpora, models and data is not beside the checkout")
+    return SHARED

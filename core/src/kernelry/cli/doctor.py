@@ -1,0 +1,101 @@
+"""`kernelry doctor`: each plugin, each backend's devices, and why one doesn't start."""
+
+import json
+import platform
+import signal
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import typer
+
+import kernelry as kr
+from kernelry.cli.listing import echo_table
+
+SECONDS_TO_START = 120
+_REPORT_MARK = "kernelry report: "
+
+
+def doctor() -> None:
+    """Check every plugin and backend, and say what to install for those that don't start."""
+    typer.echo(
+        f"kernelry {kr.__version__}, Python {platform.python_version()}, {platform.platform()}"
+    )
+    typer.echo("\nPlugins")
+    echo_table(
+        (
+            "",
+            each.name,
+            f"{each.distribution} {each.version}",
+            f"FAILED: {each.error}" if each.error else "ok",
+        )
+        for each in kr.plugins()
+    )
+    typer.echo("\nBackends")
+    names = [config.name for config in kr.backends()]
+    with ThreadPoolExecutor(4) as pool:
+        reports = dict(zip(names, pool.map(_examine_apart, names), strict=True))
+    for name, report in reports.items():
+        typer.echo(f"  {name}: {'DOES NOT START' if 'error' in report else 'ok'}")
+        typer.echo(textwrap.indent(report.get("error") or _describe(report), "    "))
+    working = sorted(
+        (n for n in names if "error" not in reports[n]), key=lambda n: reports[n]["emulated"]
+    )
+    if not working:
+        raise kr.BackendError(
+            "no backend starts; `pip install kernelry-cpu` adds one that needs no driver"
+        )
+    typer.echo(f"\nThe default backend is {working[0]}; KERNELRY_BACKEND chooses another.")
+
+
+def _describe(report: dict[str, Any]) -> str:
+    lines = [f"device {n}: {name}" for n, name in enumerate(report["devices"])]
+    software = ", which runs in software and so ranks below cpu" if report["emulated"] else ""
+    return "\n".join([*lines, f"uses {report['device']}{software}", f"dtypes: {report['dtypes']}"])
+
+
+def _examine_apart(name: str) -> dict[str, Any]:
+    """Start a backend in a process of its own, which a driver may kill."""
+    code = f"import sys, {__name__} as doctor; doctor.examine(sys.argv[1])"
+    command = [sys.executable, "-W", "ignore", "-c", code, name]
+    try:
+        done = subprocess.run(
+            command, capture_output=True, errors="replace", timeout=SECONDS_TO_START, check=False
+        )
+    except subprocess.TimeoutExpired:
+        return {
+            "error": f"its driver hangs: no answer in {SECONDS_TO_START} s; update or remove it"
+        }
+    _, found, report = done.stdout.rpartition(_REPORT_MARK)
+    if found:
+        return dict(json.loads(report.splitlines()[0]))
+    code_name = signal.Signals(-done.returncode).name if done.returncode < 0 else done.returncode
+    last_words = "\n".join(done.stderr.strip().splitlines()[-8:])
+    return {
+        "error": f"it aborts the process ({code_name}); update or remove its driver\n{last_words}"
+    }
+
+
+def examine(name: str) -> None:
+    """Start a backend, run a kernel if it has one, and print what was found."""
+    report: dict[str, Any]
+    try:
+        kr.set_backend(name)
+        backend = kr.find_backend(name)
+        assert backend is not None
+        x = kr.asarray([1.0, 2.0])
+        if kr.get_kernel("Add", name) and (total := (x + x).tolist()) != [2.0, 4.0]:
+            raise kr.BackendError(f"it gives {total} for [1, 2] + [1, 2]; update its driver")
+        held = [dtype for dtype in kr.dtypes.known_dtypes() if backend.has_dtype(dtype)]
+        report = {
+            "device": backend.device_name,
+            "devices": list(backend.devices()),
+            "emulated": bool(backend.emulated),
+            "dtypes": " ".join(map(kr.dtypes.dtype_name, held)),
+        }
+    except Exception as error:
+        known = isinstance(error, kr.KernelryError)
+        report = {"error": str(error) if known else f"{type(error).__name__}: {error}"}
+    print(_REPORT_MARK + json.dumps(report), flush=True)

@@ -1,0 +1,73 @@
+"""`kernelry backends` and `kernelry kernels`: what is registered. Neither starts a device."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+
+import kernelry as kr
+from kernelry.engine.device import FALLBACK_BACKEND
+from kernelry.loader import loaded_registry
+
+
+def echo_table(rows: Iterable[Sequence[object]]) -> None:
+    """Print rows in aligned columns, whole, however narrow the terminal."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def provision(kernel: str, backend: str) -> str:
+    """How a backend gets a kernel, as far as the registry can tell without a call."""
+    registry = loaded_registry()
+    if candidates := registry.candidates(kernel, backend):
+        return "native" if registry.find_backend(candidates[-1].origin) else "portable"
+    if registry.get_composite(kernel):
+        return "composite"
+    if registry.last_resorts(kernel, backend):
+        return "portable"
+    host = backend != FALLBACK_BACKEND and provision(kernel, FALLBACK_BACKEND) != "unsupported"
+    return "fallback" if host else "unsupported"
+
+
+def backends() -> None:
+    """List the registered backends. `kernelry doctor` says which of them start."""
+    rows: list[Sequence[object]] = [("backend", "priority", "plugin", "inherits", "kernels")]
+    for config in kr.backends():
+        counts = Counter(provision(spec.name, config.name) for spec in kr.kernel_specs())
+        summary = ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
+        rows.append(
+            (config.name, config.priority, config.plugin, " ".join(config.inherits), summary)
+        )
+    echo_table(rows)
+
+
+def kernels(
+    names: Annotated[list[str] | None, typer.Argument(help="Parts of kernel names.")] = None,
+    backend: Annotated[list[str] | None, typer.Option(help="Show this backend alone.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show which backend has which kernel, and how."""
+    columns = [loaded_registry().backend(name).name for name in backend or []]
+    columns = columns or [config.name for config in kr.backends()]
+    chosen = [
+        spec.name
+        for spec in kr.kernel_specs()
+        if not names or any(part.lower() in spec.name.lower() for part in names)
+    ]
+    if not chosen:
+        raise kr.RegistryError(f"no kernel's name contains {' or '.join(names or [])}")
+    table = {name: {column: provision(name, column) for column in columns} for name in chosen}
+    if as_json:
+        typer.echo(json.dumps(table, indent=1))
+    else:
+        rows = [(name, *row.values(), gradient_source(name)) for name, row in table.items()]
+        echo_table([("kernel", *columns, "gradient"), *rows])
+
+
+def gradient_source(kernel: str) -> str:
+    """Where a kernel's gradient comes from."""
+    return "yes" if kr.get_gradient(kernel) else "composite" if kr.get_composite(kernel) else "-"

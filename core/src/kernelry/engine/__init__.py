@@ -1,0 +1,1 @@
+"""The engine: tensors on devices, dispatch, gradients, recording and profiling."""

@@ -1,0 +1,178 @@
+"""Making tensors of Python numbers, arrays, DLPack capsules and drivers' objects."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import kernelry
+from kernelry import dtypes, trees
+from kernelry.dtypes import DType, DTypeLike, as_dtype
+from kernelry.engine.context import get_state
+from kernelry.engine.device import FALLBACK_BACKEND, Device, open_device
+from kernelry.engine.selection import active_device, use_backend
+from kernelry.engine.storage import Storage, upload
+from kernelry.engine.tensor import Tensor
+from kernelry.errors import DTypeError, InvalidArgumentError, KernelryError
+from kernelry.loader import loaded_registry
+from kernelry.meta import Meta
+from kernelry.specification import checked_meta
+
+MAX_CACHED_SCALARS = 1024
+_DEFAULT_OF_KIND = {
+    "i": dtypes.int32,
+    "u": dtypes.int32,
+    "f": dtypes.float32,
+    "c": dtypes.complex64,
+}
+
+
+def asarray(
+    obj: Any,
+    /,
+    *,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    copy: bool | None = None,
+) -> Tensor:
+    """A tensor of a number, nested sequences, an array or another tensor.
+
+    Python numbers become float32 and int32; arrays keep their dtype. A dtype that the device
+    lacks stays on the host.
+
+    >>> asarray([1, 2]).dtype, asarray(np.zeros(2)).dtype
+    (dtype('int32'), dtype('float64'))
+    """
+    if device is not None:
+        with use_backend(device):
+            tensor = asarray(obj, dtype=dtype, copy=copy)
+            target = active_device()
+            if get_state().recorder is None and target.backend.has_dtype(tensor.dtype):
+                tensor = _handed_out(tensor._alias()) if tensor is obj else tensor
+                tensor._storage_on(target)
+            return tensor
+    loaded_registry()
+    wanted = None if dtype is None else as_dtype(dtype)
+    if isinstance(obj, Tensor) and (wanted is None or wanted == obj.dtype):
+        return _handed_out(obj._alias()) if copy else obj
+    if copy is False:
+        raise InvalidArgumentError("copy=False: this value becomes a tensor only as a copy")
+    if isinstance(obj, Tensor):
+        return kernelry.astype(obj, as_dtype(wanted))
+    if _holds_tensors(obj):
+        return kernelry.stack([asarray(each, dtype=wanted) for each in obj])
+    array = _host_array(obj, wanted)
+    meta = checked_meta(array.shape, array.dtype)
+    return _handed_out(Tensor(meta, _store(array, meta)))
+
+
+def as_tensor(value: Any) -> Tensor:
+    """`value` itself if it is a tensor, else `asarray(value)`."""
+    return value if isinstance(value, Tensor) else asarray(value)
+
+
+def meta_of(value: Any) -> Meta:
+    """The Meta that `asarray(value)` would have; a Meta stands for itself."""
+    if isinstance(value, Meta):
+        return Meta(tuple(value.shape), as_dtype(value.dtype))
+    if isinstance(value, Tensor):
+        return value.meta
+    array = _host_array(value, None)
+    return Meta(array.shape, array.dtype)
+
+
+def scalar(value: complex, dtype: DType) -> Tensor:
+    """A 0-d tensor. Each device keeps the recent ones, so `x * 2` uploads nothing."""
+    recording = get_state().recorder is not None
+    device = None if recording else active_device()
+    key = (trees.cache_key(value), dtype)
+    storage = device.scalars.get(key) if device else None
+    if storage is None:
+        array, meta = _host_array(value, dtype), Meta((), dtype)
+        if device is not None and device.backend.has_dtype(dtype):
+            if len(device.scalars) >= MAX_CACHED_SCALARS:
+                device.scalars.clear()
+            storage = device.scalars[key] = Storage(device, device.backend.upload(array), meta)
+        else:
+            storage = Storage(None, array, meta)
+        storage.constant = array
+    return Tensor(storage.meta, storage)
+
+
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor of any object that exports DLPack on the host."""
+    if isinstance(x, Tensor):
+        return asarray(x, device=device, copy=copy)
+    if copy is False:
+        raise BufferError("a DLPack array becomes a tensor only as a copy")
+    return asarray(np.from_dlpack(x), device=device)
+
+
+def from_native(native: Any, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
+    """A tensor of the active backend's driver object, without a trip through the host.
+
+    The inverse of `Tensor.native`. The caller keeps the object.
+    """
+    device, meta = active_device(), checked_meta(shape, as_dtype(dtype))
+    if not device.backend.has_dtype(meta.dtype):
+        raise DTypeError(f"{device.label} does not hold {dtypes.dtype_name(meta.dtype)} tensors")
+    storage = Storage(device, device.backend.wrap(native, meta), meta, meta.nbytes)
+    return _handed_out(Tensor(meta, storage))
+
+
+def _handed_out(tensor: Tensor) -> Tensor:
+    state = get_state()
+    if state.recorder is not None:
+        return state.recorder.lift(tensor)
+    if state.scope is not None:
+        state.scope.adopt([tensor])
+    return tensor
+
+
+def _store(array: np.ndarray[Any, Any], meta: Meta) -> Storage:
+    if get_state().recorder is not None:
+        storage = Storage(None, array.copy(), meta)
+        storage.constant = None if meta.shape else storage.buffer
+        return storage
+    device: Device = active_device()
+    if not device.backend.has_dtype(meta.dtype):
+        if loaded_registry().find_backend(FALLBACK_BACKEND) is None:
+            return Storage(None, array.copy(), meta)
+        device = open_device(FALLBACK_BACKEND)
+    return upload(device, array, meta)
+
+
+def _holds_tensors(obj: Any) -> bool:
+    while isinstance(obj, list | tuple) and obj:
+        if isinstance(obj[0], Tensor) or isinstance(obj[-1], Tensor):
+            return True
+        obj = obj[0]
+    return False
+
+
+def _host_array(obj: Any, dtype: DType | None) -> np.ndarray[Any, Any]:
+    try:
+        if dtype is None:
+            dtype = _natural_dtype(obj)
+        with np.errstate(all="ignore"):
+            return np.asarray(obj, dtype, order="C")
+    except KernelryError:
+        raise
+    except OverflowError as error:
+        raise InvalidArgumentError(f"{error}; pass a dtype that holds the value") from None
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"cannot make a tensor of {obj!r:.80}: {error}") from None
+
+
+def _natural_dtype(obj: Any) -> DType:
+    found = np.asarray(obj).dtype
+    first = obj
+    while isinstance(first, list | tuple | range) and first:
+        first = first[0]
+    if isinstance(first, int | float | complex | list | tuple | range) and not isinstance(
+        first, np.generic
+    ):
+        found = _DEFAULT_OF_KIND.get(found.kind, found)
+    if found.kind in "OSUMm":
+        raise DTypeError(f"cannot make a tensor of {obj!r:.80}: its elements are not all numbers")
+    return as_dtype(found if found.isnative else found.newbyteorder("="))

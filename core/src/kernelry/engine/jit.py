@@ -1,0 +1,189 @@
+"""`kr.jit`: record a function's kernel calls once, and have the backend replay them."""
+
+import functools
+import threading
+import types
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import numpy as np
+
+from kernelry import trees
+from kernelry.engine.context import changed, get_state
+from kernelry.engine.conversion import asarray
+from kernelry.engine.device import Device
+from kernelry.engine.recorder import Recorder, UnknownShapeError
+from kernelry.engine.replay import Replay
+from kernelry.engine.selection import active_device, fallback_policy
+from kernelry.engine.simplification import simplify
+from kernelry.engine.tensor import Tensor, Variable
+from kernelry.errors import RecordingError, RecordingWarning
+from kernelry.registry import registry
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+MAX_RECORDINGS = 64
+RECORDINGS_BEFORE_WARNING = 8
+
+
+def jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Record `function` once for each signature, and replay it fused and without Python.
+
+    A signature is the shapes and dtypes of the tensors and arrays passed, the other arguments'
+    values, the backend, the fallback policy and the registry's version. Variables that the
+    function reads or assigns, random state included, are its state; other tensors that it closes
+    over are constants. Pass what changes from call to call as a 0-d tensor.
+
+    Inside `grad`, `debug` or another `jit`, the function is simply called, so that they see it.
+
+    >>> import kernelry as kr
+    >>> total = kr.Variable(0.0)
+    >>> @jit
+    ... def accumulate(x):
+    ...     total.assign(total + kr.sum(x * x))
+    >>> for _ in range(3):
+    ...     accumulate(kr.asarray([1.0, 2.0]))
+    >>> float(total)
+    15.0
+    """
+    return cast(Callable[Parameters, Result], _Jitted(function))
+
+
+class _Jitted:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._name = getattr(function, "__qualname__", type(function).__name__)
+        self._recordings: dict[Hashable, _Recording | None] = {}
+        self._version = -1
+        self._count = 0
+        self._lock = threading.RLock()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        state = get_state()
+        if state.tapes or state.recorder or state.debugging:
+            return self._function(*args, **kwargs)
+        device = active_device()
+        leaves, structure = trees.flatten((args, kwargs))
+        leaves = [asarray(x) if isinstance(x, np.ndarray | np.generic) else x for x in leaves]
+        key = (device, fallback_policy(), registry.version, structure, *map(_signature, leaves))
+        try:
+            recording = self._recordings[key]
+        except KeyError:
+            recording = self._record(key, device, structure, leaves)
+        except TypeError as error:
+            raise RecordingError(
+                f"an argument of {self._name} cannot be part of a signature ({error}); pass "
+                "tensors, arrays, hashable values, and lists, tuples and dicts of those"
+            ) from None
+        if recording is None:
+            args, kwargs = trees.unflatten(structure, leaves)
+            return self._function(*args, **kwargs)
+        return recording(leaves)
+
+    def _record(
+        self, key: Hashable, device: Device, structure: Hashable, leaves: list[Any]
+    ) -> "_Recording | None":
+        with self._lock:
+            if key in self._recordings:
+                return self._recordings[key]
+            if self._version != registry.version:
+                self._recordings.clear()
+                self._version = registry.version
+            if len(self._recordings) >= MAX_RECORDINGS:
+                del self._recordings[next(iter(self._recordings))]
+            self._count += 1
+            if self._count == RECORDINGS_BEFORE_WARNING:
+                self._warn(
+                    f"has been recorded {self._count} times. Each new shape or Python value records "
+                    "it again; pass what changes as a 0-d tensor, and keep shapes fixed"
+                )
+            try:
+                recording = _Recording(self._function, device, structure, leaves)
+            except UnknownShapeError as error:
+                self._warn(f"runs unrecorded: {error}")
+                recording = None
+            self._recordings[key] = recording
+            return recording
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(f"the jitted {self._name} {message}", RecordingWarning, stacklevel=4)
+
+
+class _Recording:
+    """One signature of a function: where its inputs come from and where its outputs go."""
+
+    def __init__(
+        self, function: Callable[..., Any], device: Device, structure: Hashable, leaves: list[Any]
+    ) -> None:
+        recorder = Recorder(device)
+        stand_ins = {
+            n: recorder.stand_in(x._meta) for n, x in enumerate(leaves) if type(x) is Tensor
+        }
+        self._arguments = {n: recorder.value_of(x) for n, x in stand_ins.items()}
+        args, kwargs = trees.unflatten(
+            structure, [stand_ins.get(n, x) for n, x in enumerate(leaves)]
+        )
+        returned, self._structure = trees.flatten(recorder.run(function, *args, **kwargs))
+        self._places = [n for n, leaf in enumerate(returned) if isinstance(leaf, Tensor)]
+        self._others = [None if isinstance(leaf, Tensor) else leaf for leaf in returned]
+        self._changed = [
+            n
+            for n, x in stand_ins.items()
+            if not x.disposed and recorder.value_of(x) != self._arguments[n]
+        ]
+        self._assigned = list(recorder.written)
+        results = [
+            *(returned[place] for place in self._places),
+            *(stand_ins[n] for n in self._changed),
+            *recorder.written.values(),
+        ]
+        with changed(variables=recorder):
+            outputs = [recorder.value_of(result) for result in results]
+        self._variables = {value: each for each, value in recorder.read_variables.items()}
+        expendable = [value for value, each in self._variables.items() if each in recorder.written]
+        steps, outputs = simplify(recorder, outputs)
+        self._replay = Replay(device, recorder, steps, outputs, expendable)
+
+    def __call__(self, leaves: list[Any]) -> Any:
+        inputs: dict[int, Tensor] = {value: leaves[n] for n, value in self._arguments.items()}
+        inputs.update(self._variables)
+        outputs = iter(self._replay(inputs))
+        returned = list(self._others)
+        for place in self._places:
+            returned[place] = next(outputs)
+            returned[place]._token = None
+        for n in self._changed:
+            leaves[n]._bind(next(outputs)._storage, None)
+        for variable in self._assigned:
+            variable._bind(next(outputs)._storage, object())
+        scope = get_state().scope
+        if scope is not None:
+            scope.adopt(returned[place] for place in self._places)
+        return trees.unflatten(self._structure, returned)
+
+
+def _signature(leaf: Any) -> Hashable:
+    if isinstance(leaf, Variable):
+        return _Identity(leaf)
+    return leaf._meta if isinstance(leaf, Tensor) else trees.cache_key(leaf)
+
+
+class _Identity:
+    """Compares variables by who they are, where `==` would compare their elements."""
+
+    __slots__ = ("variable",)
+
+    def __init__(self, variable: Variable) -> None:
+        self.variable = variable
+
+    def __hash__(self) -> int:
+        return id(self.variable)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.variable is self.variable

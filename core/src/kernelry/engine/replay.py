@@ -1,0 +1,181 @@
+"""Running recorded steps again: compiled by the backend where it can, else one by one."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelry.engine.context import get_state
+from kernelry.engine.device import Device
+from kernelry.engine.execution import adopt_buffers, copied, execute, is_sole_holder
+from kernelry.engine.recorder import Recorder
+from kernelry.engine.resolution import Plan
+from kernelry.engine.storage import release_dropped, release_with, retry_with_room
+from kernelry.engine.tensor import Tensor
+from kernelry.meta import Meta
+from kernelry.record import Program, Record, Step
+from kernelry.specification import Spec
+
+
+def _Copy(x: Meta) -> Meta:
+    return x
+
+
+_COPY = Spec(_Copy, "Copy")
+
+
+class _Stage(NamedTuple):
+    """`run` makes `outputs` of `inputs`, after which the `finished` values are let go."""
+
+    run: Callable[[list[Tensor]], list[Tensor]]
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    finished: Sequence[int]
+
+
+class Replay:
+    """Steps ready to run on a device. A step that runs on the host splits them into stretches.
+
+    The buffers of the `expendable` inputs, like those of intermediate values, may be overwritten.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        recorder: Recorder,
+        steps: Sequence[Step],
+        outputs: Sequence[int],
+        expendable: Collection[int],
+    ) -> None:
+        self._device, self._metas, self._outputs = device, recorder.metas, outputs
+        self._captured = recorder.captured
+        self._owned = {*expendable, *(value for step in steps for value in step.outputs)}
+        self._last_use = {value: n for n, step in enumerate(steps) for value in step.inputs}
+        self._last_use.update(dict.fromkeys(outputs, len(steps)))
+        self._stages: list[_Stage] = []
+        stretches = itertools.groupby(enumerate(steps), lambda pair: _is_compilable(pair[1]))
+        for compilable, stretch in stretches:
+            numbered = list(stretch)
+            if not (compilable and self._add_compiled(numbered)):
+                for position, step in numbered:
+                    plan = recorder.plans[step]
+                    assert plan is not None
+                    self._add_step(position, step, plan)
+
+    def __call__(self, inputs: Mapping[int, Tensor]) -> list[Tensor]:
+        values = {**self._captured, **inputs}
+        for run, given, made, finished in self._stages:
+            values.update(zip(made, run([values[value] for value in given]), strict=True))
+            for value in finished:
+                del values[value]
+        return [values[value]._alias() for value in self._outputs]
+
+    def _add_step(self, position: int, step: Step, plan: Plan) -> None:
+        donated = [value for value, _ in step.donations]
+        donate = all(v in self._owned and self._last_use[v] == position for v in donated)
+        run = functools.partial(execute, plan, donate=donate)
+        self._add_stage(run, step.inputs, step.outputs, position)
+
+    def _add_stage(self, run: Any, inputs: Sequence[int], outputs: Sequence[int], end: int) -> None:
+        finished = [value for value in {*inputs, *outputs} if self._last_use.get(value, 0) <= end]
+        self._stages.append(_Stage(run, inputs, outputs, finished))
+
+    def _add_compiled(self, numbered: list[tuple[int, Step]]) -> bool:
+        end = numbered[-1][0]
+        made = [value for _, step in numbered for value in step.outputs]
+        used = dict.fromkeys(value for _, step in numbered for value in step.inputs)
+        computed = set(made)
+        inputs = tuple(value for value in used if value not in computed)
+        outputs = tuple(value for value in made if self._last_use.get(value, 0) > end)
+        metas = list(self._metas)
+        steps, overwritten = self._with_copies(numbered, metas)
+        donated = frozenset(overwritten.intersection(inputs))
+        record = Record(metas, inputs, steps, outputs, self._constants(inputs), donated)
+        program = self._device.backend.compile(record)
+        if program is None:
+            return False
+        run = _Compiled(self._device, program, record)
+        release_with(run, self._device, program.close)
+        self._add_stage(run, inputs, outputs, end)
+        return True
+
+    def _constants(self, inputs: Sequence[int]) -> dict[int, np.ndarray[Any, Any]]:
+        scalars = {v: self._captured[v] for v in inputs if v in self._captured}
+        return {v: x._storage.read(x._meta) for v, x in scalars.items() if x.size == 1}
+
+    def _with_copies(
+        self, numbered: list[tuple[int, Step]], metas: list[Meta]
+    ) -> tuple[list[Step], set[int]]:
+        """Copy what a step would overwrite while it is still needed; say what is overwritten."""
+        root: dict[int, int] = {}
+        last_use = dict(self._last_use)
+        for _, step in numbered:
+            if step.call.spec.view:
+                base = root[step.outputs[0]] = root.get(step.inputs[0], step.inputs[0])
+                last_use[base] = max(last_use[base], last_use.get(step.outputs[0], 0))
+        steps, overwritten = [], set()
+        for position, step in numbered:
+            if step.call.spec.donates:
+                bases, inputs = [root.get(value, value) for value in step.inputs], list(step.inputs)
+                for slot, (name, meta) in enumerate(step.call.flat_inputs):
+                    base = bases[slot]
+                    if name not in step.call.spec.donates:
+                        continue
+                    if (
+                        base in self._owned
+                        and last_use[base] == position
+                        and bases.count(base) == 1
+                    ):
+                        overwritten.add(base)
+                    else:
+                        steps.append(self._copy_step(inputs[slot], len(metas), meta))
+                        inputs[slot] = len(metas)
+                        metas.append(meta)
+                step = dataclasses.replace(step, inputs=tuple(inputs))
+            steps.append(step)
+        return steps, overwritten
+
+    def _copy_step(self, source: int, target: int, meta: Meta) -> Step:
+        backend = self._device.backend
+        call = dataclasses.replace(_COPY.infer([meta], None), backend=backend)
+        return Step(call, (source,), (target,), None, lambda buffer: backend.copy(buffer, meta))
+
+
+class _Compiled:
+    """A backend's program, from tensors to tensors."""
+
+    def __init__(self, device: Device, program: Program, record: Record) -> None:
+        self._device, self._program = device, program
+        self._metas = [record.metas[value] for value in record.outputs]
+        self._donated = [n for n, value in enumerate(record.inputs) if value in record.donated]
+
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        run = functools.partial(self._run, inputs)
+        for observer in get_state().observers:
+            run = functools.partial(observer.around_program, self._device, run)
+        return run()
+
+    def _run(self, inputs: list[Tensor]) -> list[Tensor]:
+        device = self._device
+        release_dropped()
+        storages = [
+            x._storage if x._storage.device is device else x._storage_on(device) for x in inputs
+        ]
+        for slot in self._donated:
+            # A record takes each variable once, so one holder means one use.
+            if not is_sole_holder(storages[slot], storages[slot : slot + 1]):
+                storages[slot] = copied(device, storages[slot], inputs[slot]._meta)
+        buffers = [storage.buffer for storage in storages]
+        try:
+            results = self._program(buffers)
+        except MemoryError:
+            needed = sum(meta.nbytes for meta in self._metas)
+            results = retry_with_room(device, "a jitted function", needed, self._program, buffers)
+        return adopt_buffers(device, results, self._metas, storages)
+
+
+def _is_compilable(step: Step) -> bool:
+    return step.run is not None and not step.call.spec.data_dependent

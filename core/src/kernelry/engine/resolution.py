@@ -1,0 +1,192 @@
+"""Choosing what runs a call on a device: own kernels, inherited ones, a composite, or cpu."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from kernelry.call import InputMeta, KernelCall, KernelFunc
+from kernelry.dtypes import dtype_name, float32, int32, kind_of
+from kernelry.engine.device import FALLBACK_BACKEND, Device, open_device
+from kernelry.engine.recorder import Recorder
+from kernelry.errors import BackendError, RecordingError
+from kernelry.loader import loaded_registry
+from kernelry.registry import KernelConfig, registry
+
+Kind: TypeAlias = Literal["native", "portable", "composite", "fallback", "unsupported"]
+
+_composites_in_progress: ContextVar[tuple[str, ...]] = ContextVar("composites", default=())
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    """How one signature runs on one device.
+
+    Attributes:
+        kernel_func: The kernel, or the composite.
+        run: The kernel bound to the call, taking one buffer for each tensor given.
+        simple: One output of known shape from `run`, with nothing to convert or donate.
+        free: A fallback that only brings in a dtype that the device lacks, and isn't counted.
+        declined: Why each candidate before the chosen one did not take the call.
+    """
+
+    device: Device
+    call: KernelCall
+    kind: Kind = "unsupported"
+    config: KernelConfig | None = None
+    kernel_func: KernelFunc | None = None
+    run: Callable[..., Any] | None = None
+    simple: bool = False
+    free: bool = False
+    output_bytes: int = 0
+    declined: list[str] = field(default_factory=list)
+
+
+def make_plan(
+    device: Device, name: str, metas: Sequence[InputMeta], attrs: Mapping[str, Any] | None
+) -> Plan:
+    """Validate a call and resolve it. A call whose inputs need converting is left unresolved."""
+    call = loaded_registry().get_spec(name).infer(metas, attrs)
+    return Plan(device, call) if call.casts else resolve(device, call)
+
+
+def resolve(device: Device, call: KernelCall) -> Plan:
+    """Walk the candidates for a validated call."""
+    plan = Plan(device, dataclasses.replace(call, backend=device.backend, cache={}))
+    plan.output_bytes = sum(max(meta.nbytes, 0) for meta in call.outputs)
+    found = _holds_dtypes(plan) and (
+        _try_kernels(plan, registry.candidates(call.kernel, device.name))
+        or _try_composite(plan)
+        or _try_kernels(plan, registry.last_resorts(call.kernel, device.name))
+    )
+    if not found and device.name != FALLBACK_BACKEND:
+        _try_host(plan)
+    return plan
+
+
+def advice(plan: Plan) -> str:
+    """Why the device does not run a call itself, and what to do about it."""
+    name, here = plan.call.kernel, plan.device.name
+    lines = list(plan.declined)
+    if not registry.candidates(name, here):
+        others = [each.name for each in registry.backends() if registry.candidates(name, each.name)]
+        lines.insert(0, f"{here!r} has no kernel {name}")
+        if others:
+            alike = [
+                other for other in others if _buffer_kind(other) == plan.device.backend.buffer_kind
+            ]
+            source = (alike or others)[0]
+            lines.append(
+                f"these backends have it: {', '.join(others)}. Copy their kernels with "
+                f"kr.copy_registered_kernels({source!r}, {here!r}), or inherit them with "
+                f"kr.register_backend({here!r}, factory, inherits=[{source!r}])"
+            )
+        else:
+            lines.append(f"add one with kr.register_kernel({name!r}, {here!r}, ...)")
+    return "".join(f"\n  - {line}" for line in lines)
+
+
+def _holds_dtypes(plan: Plan) -> bool:
+    call, has_dtype = plan.call, plan.device.backend.has_dtype
+    metas = [*(meta for _, meta in call.flat_inputs), *call.outputs]
+    lacking = next((meta.dtype for meta in metas if not has_dtype(meta.dtype)), None)
+    if lacking is None:
+        return True
+    plan.free = call.spec.view or (call.spec.converts and has_dtype(call.output.dtype))
+    narrow = int32 if kind_of(lacking) in "iu" else float32
+    reason = f"{plan.device.label} has no {dtype_name(lacking)}, so such tensors stay on the host"
+    hint = f"; make them with dtype=kr.{narrow}, or convert with kr.astype(x, kr.{narrow})"
+    plan.declined.append(reason if kind_of(lacking) == "c" else reason + hint)
+    return False
+
+
+def _try_kernels(plan: Plan, candidates: list[KernelConfig]) -> bool:
+    for config in candidates:
+        reason = _objection(plan, config)
+        if reason is None:
+            plan.kind = "native" if registry.find_backend(config.origin) else "portable"
+            plan.config, plan.kernel_func = config, config.kernel_func
+            plan.run = _bind(plan.call, config.kernel_func)
+            spec = plan.call.spec
+            plan.simple = not (plan.call.several or spec.donates or spec.data_dependent)
+            return True
+        plan.declined.append(f"the {config.origin} kernel declined: {reason}")
+    return False
+
+
+def _objection(plan: Plan, config: KernelConfig) -> str | None:
+    device = plan.device
+    if config.origin != device.name:
+        wanted, own = _buffer_kind(config.origin, may_start=True), device.backend.buffer_kind
+        if wanted not in (None, own):
+            return f"it takes buffers of the kind {wanted!r}, and {device.name!r} has {own!r}"
+    verdict = True if config.supports is None else config.supports(plan.call)
+    if isinstance(verdict, str):
+        return verdict
+    if verdict is not None and not verdict:
+        return "it does not support this call"
+    return device.set_up(config)
+
+
+def _buffer_kind(name: str, *, may_start: bool = False) -> str | None:
+    """The kind of buffer that a backend's kernels take; None for kernels that fit any."""
+    config = registry.find_backend(name)
+    if config is None:
+        return None
+    stated = getattr(getattr(config.factory, "func", config.factory), "buffer_kind", None)
+    if stated or not may_start:
+        return stated
+    try:
+        return open_device(name).backend.buffer_kind
+    except BackendError:
+        return f"whatever {name} has"
+
+
+def _bind(call: KernelCall, kernel_func: KernelFunc) -> Callable[..., Any]:
+    if call.outputs and all(0 in meta.shape and -1 not in meta.shape for meta in call.outputs):
+        return lambda *_: _empty_outputs(call)
+    bound: Callable[..., Any] = call.backend.bind(kernel_func, call)
+    if all(isinstance(given, tuple) for given in call.inputs.values()):
+        return bound
+    return lambda *buffers: bound(*call.group(buffers))
+
+
+def _empty_outputs(call: KernelCall) -> Any:
+    buffers = tuple(call.backend.upload(np.empty(*meta)) for meta in call.outputs)
+    return buffers if call.several else buffers[0]
+
+
+def _try_composite(plan: Plan) -> bool:
+    call, in_progress = plan.call, _composites_in_progress.get()
+    composite, key = registry.get_composite(call.kernel), f"{plan.device.label} {call} {call.attrs}"
+    if composite is None or key in in_progress:
+        return False
+    recorder = Recorder(None)
+    token = _composites_in_progress.set((*in_progress, key))
+    try:
+        inputs = call.group([recorder.stand_in(meta) for _, meta in call.flat_inputs])
+        try:  # noqa: SIM105
+            recorder.run(composite, call, *inputs)
+        except RecordingError:
+            pass  # It needs real values to go on, so it is judged by the calls up to here.
+        for step in recorder.steps:
+            part = resolve(plan.device, step.call)
+            if part.kind == "unsupported" or (part.kind == "fallback" and not part.free):
+                plan.declined.append(f"its composite needs {step.call}, which does not run here")
+                return False
+    finally:
+        _composites_in_progress.reset(token)
+    plan.kind, plan.kernel_func = "composite", composite
+    return True
+
+
+def _try_host(plan: Plan) -> None:
+    if registry.find_backend(FALLBACK_BACKEND) is None:
+        plan.declined.append(f"there is no {FALLBACK_BACKEND} backend to fall back to")
+    elif resolve(open_device(FALLBACK_BACKEND), plan.call).kind == "unsupported":
+        plan.declined.append(f"{FALLBACK_BACKEND} cannot run it either")
+    else:
+        plan.kind = "fallback"

@@ -1,0 +1,223 @@
+"""The tape: what each call needs for its gradient, and the backward walk over it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kernelry.call import KernelCall
+from kernelry.dtypes import is_differentiable
+from kernelry.engine.context import changed, get_state
+from kernelry.engine.dispatch import dispatch
+from kernelry.engine.tensor import Tensor
+from kernelry.errors import GradientError
+from kernelry.meta import Meta
+from kernelry.registry import registry
+
+
+class Source(NamedTuple):
+    """A value that a gradient is wanted for, and its name in messages."""
+
+    token: object
+    meta: Meta
+    name: str
+
+
+class Pull(NamedTuple):
+    """A function from the outputs' gradients to a gradient, or None, for each of `sources`."""
+
+    function: Callable[[list[Tensor | None]], Sequence[Any]]
+    sources: list[Source]
+
+
+class _Entry(NamedTuple):
+    label: str
+    outputs: list[tuple[object, Meta]]
+    pulls: list[Pull]
+
+
+class Tape:
+    """The calls that depend on the watched values. Holds tensors only inside closures."""
+
+    def __init__(self, tokens: Iterable[object]) -> None:
+        self.tracked = set(tokens)
+        self._entries: list[_Entry] = []
+
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call a function with this tape recording."""
+        with changed(tapes=(*get_state().tapes, self)):
+            return function(*args, **kwargs)
+
+    def watches(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether any of these tensors depends on a watched value."""
+        return any(tensor._token in self.tracked for tensor in tensors)
+
+    def add(self, label: str, outputs: Sequence[Tensor], pulls: Iterable[Pull]) -> None:
+        """Keep those pulls that lead to watched values. `outputs` were given their tokens."""
+        wanted = [pull for pull in pulls if any(s.token in self.tracked for s in pull.sources)]
+        if wanted:
+            self.tracked.update(each._token for each in outputs if each._token is not None)
+            self._entries.append(_Entry(label, [(o._token, o._meta) for o in outputs], wanted))
+
+    def record_call(
+        self, tapes: "list[Tape]", call: KernelCall, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> None:
+        """Enter a kernel's call on each of `tapes`, of which this is one."""
+        if not give_tokens(outputs):
+            return
+        grad_func = registry.get_gradient(call.kernel)
+        names = [name for name, _ in call.flat_inputs]
+        sources = [Source(x._token, x._meta, n) for x, n in zip(inputs, names, strict=True)]
+        if grad_func is None:
+            for tape in tapes:
+                wanted = [source for source in sources if source.token in tape.tracked]
+                tape.add(call.kernel, outputs, [_composite_pull(call, inputs, wanted)])
+            return
+        saved = [output._alias() for output in outputs]
+        with changed(scope=None):
+            closures = grad_func(
+                call, *call.group(inputs), tuple(saved) if call.several else saved[0]
+            )
+        pulls = _pulls_of(call, closures, dict(zip(call.inputs, call.group(sources), strict=True)))
+        for tape in tapes:
+            tape.add(call.kernel, outputs, pulls)
+
+    def prune(self, outputs: Iterable[Tensor]) -> None:
+        """Let go of every call that `outputs` don't depend on."""
+        needed, kept = {output._token for output in outputs}, []
+        for entry in reversed(self._entries):
+            if any(token is not None and token in needed for token, _ in entry.outputs):
+                needed.update(source.token for pull in entry.pulls for source in pull.sources)
+                kept.append(entry)
+        self._entries = kept[::-1]
+
+    def backward(
+        self, seeds: Iterable[tuple[object, Tensor | None]], *, keep: bool = False
+    ) -> dict[object, Tensor]:
+        """The gradient of each watched token. Unless `keep`, the tape empties as it goes."""
+        entries = list(self._entries) if keep else self._entries
+        gradients: dict[object, Tensor] = {}
+        for token, seed in seeds:
+            self._accumulate(gradients, token, seed)
+        while entries:
+            self._pull_back(entries.pop(), gradients)
+        return gradients
+
+    def _pull_back(self, entry: _Entry, gradients: dict[object, Tensor]) -> None:
+        given = [gradients.pop(token, None) for token, _ in entry.outputs]
+        if all(each is None for each in given):
+            return
+        dys = [
+            zeros(meta) if dy is None and token is not None else dy
+            for dy, (token, meta) in zip(given, entry.outputs, strict=True)
+        ]
+        for pull in entry.pulls:
+            results = pull.function(dys)
+            if not isinstance(results, tuple | list) or len(results) != len(pull.sources):
+                raise GradientError(
+                    f"the gradient of {entry.label} must give one value for each of "
+                    f"{[source.name for source in pull.sources]}, but gave {results!r:.100}"
+                )
+            for source, result in zip(pull.sources, results, strict=True):
+                if result is not None and source.token in self.tracked:
+                    _check(entry.label, source, result)
+                    self._accumulate(gradients, source.token, result)
+
+    def _accumulate(
+        self, gradients: dict[object, Tensor], token: object, new: Tensor | None
+    ) -> None:
+        if new is not None and token in self.tracked:
+            old = gradients.get(token)
+            gradients[token] = new._alias() if old is None else dispatch("Add", (old, new))
+
+
+def give_tokens(outputs: Sequence[Tensor]) -> bool:
+    """Make each differentiable output a new value to the tapes; say whether there was one."""
+    for output in outputs:
+        output._token = object() if is_differentiable(output.dtype) else None
+    return any(output._token is not None for output in outputs)
+
+
+def zeros(meta: Meta) -> Tensor:
+    """The gradient of a value that nothing depends on."""
+    return dispatch("Fill", (), {"shape": meta.shape, "value": 0, "dtype": meta.dtype})
+
+
+def recomputing_pull(function: Callable[[], Sequence[Tensor]], sources: list[Source]) -> Pull:
+    """A pull that calls `function` again on a tape of its own, rather than keep its insides."""
+    distinct = list({source.token: source for source in sources}.values())
+
+    def pull(dys: list[Tensor | None]) -> list[Tensor | None]:
+        tape = Tape(source.token for source in distinct)
+        tokens = [output._token for output in tape.run(function)]
+        gradients = tape.backward(zip(tokens, dys, strict=True))
+        return [gradients.get(source.token) for source in distinct]
+
+    return Pull(pull, distinct)
+
+
+def _composite_pull(call: KernelCall, inputs: list[Tensor], sources: list[Source]) -> Pull:
+    composite = registry.get_composite(call.kernel)
+    if composite is None:
+        return _missing_pull(f"{call.kernel} has no gradient and no composite", sources)
+
+    def recompute() -> Sequence[Tensor]:
+        result = composite(call, *call.group([tensor._alias() for tensor in inputs]))
+        return list(result) if call.several else [result]
+
+    return recomputing_pull(recompute, sources)
+
+
+def _missing_pull(problem: str, sources: list[Source]) -> Pull:
+    def refuse(dys: list[Tensor | None]) -> Sequence[Any]:
+        raise GradientError(
+            f"{problem}; register one with kr.register_gradient, or cut the path with "
+            "kr.stop_gradient"
+        )
+
+    return Pull(refuse, sources)
+
+
+def _pulls_of(call: KernelCall, closures: Any, sources: dict[str, Any]) -> list[Pull]:
+    if not isinstance(closures, Mapping):
+        raise GradientError(
+            f"the gradient of {call.kernel} must return a dict from input names to functions of "
+            f"dy, not {closures!r:.100}"
+        )
+    several, pulls, unanswered = call.several, [], dict(sources)
+
+    def single(closure: Callable[[Any], Any], source: Source) -> Pull:
+        return Pull(lambda dys: [closure(tuple(dys) if several else dys[0])], [source])
+
+    def joint(closure: Callable[[Any], Any], group: list[Source | None]) -> Pull:
+        present = [each or Source(None, call.output, "an absent input") for each in group]
+        return Pull(lambda dys: closure(tuple(dys) if several else dys[0]), present)
+
+    for key, closure in closures.items():
+        names = key if isinstance(key, tuple) else (key,)
+        if any(name not in unanswered for name in names):
+            raise GradientError(
+                f"the gradient of {call.kernel} answers for {key!r}; its inputs are {list(sources)}"
+            )
+        given = [unanswered.pop(name) for name in names]
+        if closure is None or given == [None]:
+            continue
+        if isinstance(key, tuple):
+            pulls.append(joint(closure, given))
+        elif not isinstance(given[0], list):
+            pulls.append(single(closure, given[0]))
+        elif callable(closure):
+            pulls.append(joint(closure, given[0]))
+        else:
+            pulls += [single(c, s) for c, s in zip(closure, given[0], strict=True) if c is not None]
+    for name, given in unanswered.items():
+        if given is not None:
+            problem = f"{call.kernel} has no gradient for its input {name!r}"
+            pulls.append(_missing_pull(problem, given if isinstance(given, list) else [given]))
+    return pulls
+
+
+def _check(label: str, source: Source, gradient: Any) -> None:
+    given = gradient.meta if isinstance(gradient, Tensor) else f"a {type(gradient).__name__}"
+    if given != source.meta:
+        raise GradientError(
+            f"the gradient of {label} for {source.name} is {given}, but that input is {source.meta}"
+        )

@@ -1,0 +1,281 @@
+"""Tensors and variables: a shape and a dtype over a buffer on some device."""
+
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, Self
+
+import numpy as np
+
+import kernelry
+from kernelry.dtypes import DType, DTypeLike, dtype_name, kind_of
+from kernelry.engine.context import get_state, user_line
+from kernelry.engine.device import FALLBACK_BACKEND, Device
+from kernelry.engine.operators import Operators
+from kernelry.engine.selection import active_device, use_backend
+from kernelry.engine.storage import DISPOSED, Storage, release_dropped, upload
+from kernelry.errors import DTypeError, InvalidArgumentError, RecordingError
+from kernelry.meta import Meta
+
+ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+_DLPACK_CPU = (1, 0)
+
+
+class Tensor(Operators):
+    """An array on a device. Made by `kr.asarray` and the array functions, never directly.
+
+    >>> import kernelry as kr
+    >>> with kr.use_backend("cpu"):
+    ...     kr.asarray([1.0, 2.0]) * 2
+    Tensor([2., 4.], dtype=float32, device='cpu')
+    """
+
+    __slots__ = ("__weakref__", "_meta", "_storage", "_token")
+
+    def __init__(self, meta: Meta, storage: Storage, token: object = None) -> None:
+        self._meta = meta
+        self._storage = storage
+        # Tapes know a value by its token, which aliases share and rebinding replaces.
+        self._token = token
+        storage.holders += 1
+
+    def __del__(self) -> None:
+        try:  # noqa: SIM105
+            self._storage.holders -= 1
+        except AttributeError:  # The constructor raised.
+            pass
+
+    @property
+    def meta(self) -> Meta:
+        return self._meta
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._meta[0]
+
+    @property
+    def dtype(self) -> DType:
+        return self._meta[1]
+
+    @property
+    def ndim(self) -> int:
+        return len(self._meta[0])
+
+    @property
+    def size(self) -> int:
+        return self._meta.size
+
+    @property
+    def device(self) -> str:
+        """The name of the backend that holds the tensor now."""
+        storage = self._storage
+        if storage.device is not None:
+            return storage.device.label
+        return FALLBACK_BACKEND if isinstance(storage.buffer, np.ndarray) else active_device().label
+
+    @property
+    def disposed(self) -> bool:
+        return self._storage.buffer is None and self._storage.device is None
+
+    @property
+    def mT(self) -> "Tensor":
+        return kernelry.matrix_transpose(self)
+
+    @property
+    def T(self) -> "Tensor":
+        if self.ndim != 2:
+            raise InvalidArgumentError(f".T needs 2 axes, not {self.ndim}; use kr.permute_dims")
+        return self.mT
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """Wait for the value and copy it into a new NumPy array."""
+        value = self._current()
+        if value._is_stand_in() and get_state().recorder is not None:
+            raise RecordingError(
+                f"{user_line()} reads a {self._meta} tensor, which has no value while its function "
+                "is being recorded; return it and read it outside, or branch with kr.where"
+            )
+        return value._storage.read(value._meta)
+
+    async def read(self) -> np.ndarray[Any, Any]:
+        """As `numpy`, without blocking the event loop."""
+        import asyncio
+
+        return await asyncio.to_thread(self._alias().numpy)
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise InvalidArgumentError(
+                f"only a tensor of one element is a number, not {self._meta}"
+            )
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        """The elements as nested lists of Python numbers."""
+        return self.numpy().tolist()
+
+    def native(self) -> Any:
+        """The driver library's object that holds this tensor on the active backend.
+
+        It is valid while the tensor lives and stays there, and must not be written to.
+        `kr.from_native` is the inverse.
+        """
+        device = active_device()
+        if not device.backend.has_dtype(self.dtype):
+            raise DTypeError(f"{device.label} does not hold {dtype_name(self.dtype)} tensors")
+        return device.backend.native(self._current()._storage_on(device).buffer, self._meta)
+
+    def to_device(self, device: str, /, *, stream: None = None) -> "Tensor":
+        """This value on another backend. Like any tensor, it moves again where it is next used."""
+        with use_backend(device):
+            return kernelry.asarray(self._alias(), device=device)
+
+    def dispose(self) -> None:
+        """Free the buffer now, unless another tensor shares it. Using this tensor then raises."""
+        self._bind(DISPOSED, None)
+        release_dropped()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[position] for position in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if kind_of(self.dtype) not in "iu" or self.shape:
+            raise DTypeError(f"only a 0-d integer tensor is an index, not {self._meta}")
+        return int(self.item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise InvalidArgumentError("a tensor becomes a NumPy array only as a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *ARRAY_API_VERSIONS):
+            raise InvalidArgumentError(f"array API {api_version!r} is not in {ARRAY_API_VERSIONS}")
+        return kernelry
+
+    def __dlpack__(self, /, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("a tensor is exported through DLPack only as a copy on the host")
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return kernelry.asarray, (self.numpy(),)
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec else repr(self)
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        if self.disposed or self._current()._is_stand_in():
+            return f"<{'disposed' if self.disposed else 'recorded'} {name} {self._meta}>"
+        values = np.array2string(self.numpy(), separator=", ", prefix=f"{name}(")
+        summarised = self.size == 0 or "..." in values
+        shape = f", shape={self.shape}" if summarised else ""
+        return f"{name}({values}{shape}, dtype={dtype_name(self.dtype)}, device={self.device!r})"
+
+    def _current(self) -> "Tensor":
+        """The tensor that holds this one's value here; another only for a variable."""
+        return self
+
+    def _alias(self) -> "Tensor":
+        """This value, safe from what later happens to this object."""
+        value = self._current()
+        return Tensor(value._meta, value._storage, value._token)
+
+    def _is_stand_in(self) -> bool:
+        storage = self._storage
+        return storage.device is None and not isinstance(storage.buffer, np.ndarray | None)
+
+    def _bind(self, storage: Storage, token: object) -> None:
+        storage.holders += 1
+        self._storage.holders -= 1
+        self._storage, self._token = storage, token
+
+    def _storage_on(self, device: Device) -> Storage:
+        storage = self._storage
+        if storage.device is device:
+            return storage
+        moved = upload(device, storage.read(self._meta), self._meta)
+        if self._storage is storage:
+            self._bind(moved, self._token)
+        return moved
+
+    def _become(self, value: "Tensor") -> Self:
+        self._check_fits(value)
+        if value._is_stand_in() and not self._is_stand_in():
+            raise RecordingError(
+                f"{user_line()} changes a tensor from outside the recorded function; "
+                "pass it as an argument, or make it a kr.Variable"
+            )
+        value = value._current()
+        self._bind(value._storage, value._token)
+        return self
+
+    def _check_fits(self, value: "Tensor") -> None:
+        if value._meta != self._meta:
+            error = InvalidArgumentError if value.dtype == self.dtype else DTypeError
+            raise error(f"cannot store {value._meta} in a {type(self).__name__} of {self._meta}")
+
+
+class Variable(Tensor):
+    """A tensor whose value is meant to change: state under `kr.jit`, and never tidied away.
+
+    >>> weight = Variable([1.0, 2.0])
+    >>> weight.assign(weight * 2).tolist()
+    [2.0, 4.0]
+    """
+
+    __slots__ = ("name",)
+
+    def __init__(self, value: Any, *, dtype: DTypeLike | None = None, name: str = "") -> None:
+        initial = kernelry.asarray(value, dtype=dtype)._current()
+        recorder = get_state().recorder
+        if recorder is not None:
+            initial = recorder.real_value(initial)
+        super().__init__(initial._meta, initial._storage, object())
+        self.name = name
+
+    def assign(self, value: Any) -> Self:
+        """Take a new value of the same shape and dtype. No gradient flows through this."""
+        if not isinstance(value, Tensor):
+            value = kernelry.asarray(value, dtype=self.dtype)
+        self._check_fits(value)
+        value = value._current()
+        if value.disposed:
+            value.numpy()
+        view = get_state().variables
+        if view is None:
+            self._bind(value._storage, object())
+        else:
+            view.write(self, Tensor(value._meta, value._storage, object()))
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variable, (self.numpy(),), (None, {"name": self.name})
+
+    def _current(self) -> Tensor:
+        view = get_state().variables
+        return self if view is None else view.read(self)
+
+    def _become(self, value: Tensor) -> Self:
+        return self.assign(value)

@@ -1,0 +1,43 @@
+"""Specs of the standard kernels, one module a family. Importing a module declares its contents."""
+
+from kernelry.specs import (
+    convolution,
+    creation,
+    detection,
+    elementwise,
+    image,
+    indexing,
+    matmul,
+    normalization,
+    pooling,
+    ragged,
+    random,
+    reduction,
+    scan,
+    search,
+    shape,
+    slicing,
+    sparse,
+    spectral,
+)
+
+__all__ = [
+    "convolution",
+    "creation",
+    "detection",
+    "elementwise",
+    "image",
+    "indexing",
+    "matmul",
+    "normalization",
+    "pooling",
+    "ragged",
+    "random",
+    "reduction",
+    "scan",
+    "search",
+    "shape",
+    "slicing",
+    "sparse",
+    "spectral",
+]

@@ -1,0 +1,52 @@
+"""Nested lists, tuples and dicts, taken apart into leaves and put together again."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+
+def flatten(tree: Any) -> tuple[list[Any], Hashable]:
+    """The leaves of a tree in order, and its structure."""
+    leaves: list[Any] = []
+    return leaves, _structure(tree, leaves)
+
+
+def unflatten(structure: Hashable, leaves: Iterable[Any]) -> Any:
+    """The tree that `flatten` took apart, with these leaves."""
+    return _build(structure, iter(leaves))
+
+
+def cache_key(value: Any) -> Hashable:
+    """A key that tells apart values that Python calls equal: 1, True and 1.0; 0.0 and -0.0."""
+    kind = type(value)
+    if kind is int or kind is str or value is None:
+        return value  # type: ignore[no-any-return]
+    if kind is float:
+        return (float, value.hex())
+    if kind is tuple or kind is list:
+        return (tuple, *map(cache_key, value))
+    if kind is dict:
+        return (dict, *value, *map(cache_key, value.values()))
+    if isinstance(value, np.ndarray | np.generic):
+        return (kind, cache_key(value.tolist()))
+    return (kind, repr(value) if kind is complex else value)
+
+
+def _structure(tree: Any, leaves: list[Any]) -> Hashable:
+    if isinstance(tree, dict):
+        return (dict, tuple(tree), tuple([_structure(each, leaves) for each in tree.values()]))
+    if isinstance(tree, list | tuple):
+        return (type(tree), (), tuple([_structure(each, leaves) for each in tree]))
+    leaves.append(tree)
+    return None
+
+
+def _build(structure: Any, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, children = structure
+    items = [_build(child, leaves) for child in children]
+    if kind is dict:
+        return dict(zip(keys, items, strict=True))
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
