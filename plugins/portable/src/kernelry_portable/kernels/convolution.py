@@ -1,1 +1,169 @@
-"""Portable kernels: the convolution family."""
+"""Convolutions and greyscale dilation as map kernels, which run on every backend.
+
+Where there are workgroups, the tuned kernels take over the dense convolutions, and those of
+``depthwise`` the large depthwise ones. The fused forms are composites, which ``jit`` fuses.
+"""
+
+import math
+from collections.abc import Iterator
+
+import kernelry as kr
+import kernelry_portable as kp
+from kernelry_portable.kernels import depthwise
+from kernelry_portable.kernels.reduction_passes import ceil_div
+from kernelry_portable.kernels.staging import in_runs
+from kernelry_portable.kernels.windows import (
+    Place,
+    input_tap,
+    locate,
+    readers,
+    route_to_winners,
+    taps,
+    winner,
+)
+
+_SEGMENT = 128
+
+
+def _is_depthwise(call: kr.KernelCall) -> bool:
+    return call.kernel.startswith("Depthwise")
+
+
+@kp.kernel("Conv2D")
+@kp.kernel("Conv3D")
+def convolve(i: kp.Value, x: kp.Input, filter: kp.Input, *, facts: kr.Geometry) -> kp.Value:
+    place = locate(i, facts.output_shape, facts)
+    weights = filter.reshape((facts.taps, facts.in_channels, facts.out_channels))
+    total = kp.var(0.0)
+    for tap, channels in taps(facts, place.position, facts.in_channels):
+        for channel in channels:
+            value = tap.read(x, place._replace(channel=channel), facts)
+            total += value * weights[tap.index, channel, place.channel]
+    return total
+
+
+@kp.kernel("DepthwiseConv2dNative")
+def convolve_depthwise(
+    i: kp.Value, x: kp.Input, filter: kp.Input, *, facts: kr.Geometry
+) -> kp.Value:
+    place, multiplier = locate(i, facts.output_shape, facts), filter.shape[-1]
+    source = place if multiplier == 1 else place._replace(channel=place.channel // multiplier)
+    total = kp.var(0.0)
+    for tap, _ in taps(facts, place.position):
+        total += tap.read(x, source, facts) * filter[tap.index * facts.out_channels + place.channel]
+    return total
+
+
+@kp.kernel("Conv2DBackpropInput")
+@kp.kernel("Conv3DBackpropInputV2")
+@kp.kernel("DepthwiseConv2dNativeBackpropInput")
+def backprop_input(
+    i: kp.Value, dy: kp.Input, filter: kp.Input, *, facts: kr.Geometry, call: kr.KernelCall
+) -> kp.Value:
+    place, fan_out = locate(i, facts.input_shape, facts), filter.shape[-1]
+    weights = filter.reshape((facts.taps, facts.in_channels, fan_out))
+    first = place.channel * fan_out if _is_depthwise(call) else 0
+    total = kp.var(0.0)
+    for tap, branches in readers(facts, place.position, fan_out):
+        with kp.when(tap.inside):
+            for branch in branches:
+                reader = Place(place.image, tap.position, first + branch)
+                total += dy[reader.coordinates(facts)] * weights[tap.index, place.channel, branch]
+    return total
+
+
+def _correlate(
+    element: kp.Value,
+    steps: Iterator[kp.Value],
+    x: kp.Input,
+    dy: kp.Input,
+    *,
+    geometry: kr.Geometry,
+    filter_shape: tuple[int, ...],
+    is_depthwise: bool,
+    segments: int,
+) -> kp.Value:
+    """One weight's gradient. A step is one of the ``segments`` of one row of the output."""
+    *tap, in_channel, branch = kp.unravel(element, filter_shape)
+    out_channel = in_channel * filter_shape[-1] + branch if is_depthwise else branch
+    *rows, width = geometry.out_size
+    length = ceil_div(width, segments)
+    total = kp.var(0.0)
+    for step in steps:
+        image, *row, segment = kp.unravel(step, (geometry.batch, *rows, segments))
+        for column in kp.range(segment * length, kp.minimum(segment * length + length, width)):
+            place = Place(image, (*row, column), out_channel)
+            source = place._replace(channel=in_channel)
+            value = input_tap(geometry, place.position, tap).read(x, source, geometry)
+            total += value * dy[place.coordinates(geometry)]
+    return total
+
+
+@kp.plan("Conv2DBackpropFilter")
+@kp.plan("Conv3DBackpropFilterV2")
+@kp.plan("DepthwiseConv2dNativeBackpropFilter")
+def backprop_filter(
+    plan: kp.Plan, x: kp.Array, dy: kp.Array, *, facts: kr.Geometry, out: kr.Meta
+) -> kp.Array:
+    *rows, width = facts.out_size
+    segments = ceil_div(width, _SEGMENT)
+    return in_runs(
+        plan,
+        _correlate,
+        out,
+        x,
+        dy,
+        count=facts.batch * math.prod(rows) * segments,
+        step_trips=min(width, _SEGMENT),
+        geometry=facts,
+        filter_shape=out.shape,
+        is_depthwise=_is_depthwise(plan.call),
+        segments=segments,
+    )
+
+
+kp.plan("DepthwiseConv2dNative", supports=depthwise.pays, override=True)(depthwise.forward)
+kp.plan("DepthwiseConv2dNativeBackpropFilter", supports=depthwise.pays, override=True)(
+    depthwise.backprop_filter
+)
+
+
+@kp.kernel("Dilation2D")
+def dilation(i: kp.Value, x: kp.Input, filter: kp.Input, *, facts: kr.Geometry) -> kp.Value:
+    return winner(i, x, filter, facts).value
+
+
+@kp.kernel("Dilation2DArgmax")
+def dilation_argmax(
+    i: kp.Value, x: kp.Input, filter: kp.Input, *, facts: kr.Geometry
+) -> tuple[kp.Value, kp.Value]:
+    return winner(i, x, filter, facts)[1:]
+
+
+def _route_to_heights(
+    element: kp.Value,
+    steps: Iterator[kp.Value],
+    dy: kp.Input,
+    winners: kp.Input,
+    *,
+    geometry: kr.Geometry,
+) -> kp.Value:
+    total = kp.var(0.0)
+    for step in steps:
+        image, *position = kp.unravel(step, (geometry.batch, *geometry.out_size))
+        at = Place(image, position, element % geometry.in_channels).coordinates(geometry)
+        total += dy.get(at, where=winners[at] == element)
+    return total
+
+
+@kp.plan("Dilation2DBackpropInput")
+@kp.plan("Dilation2DBackpropFilter")
+def dilation_backprop(
+    plan: kp.Plan, x: kp.Array, filter: kp.Array, dy: kp.Array, *, facts: kr.Geometry, out: kr.Meta
+) -> kp.Array:
+    indices = kr.Meta(dy.shape, kr.int32)
+    in_input, in_filter = plan.map(dilation_argmax, (indices, indices), x, filter, facts=facts)
+    if plan.call.kernel == "Dilation2DBackpropInput":
+        return plan.map(route_to_winners, out, dy, in_input, geometry=facts)
+    count = facts.batch * math.prod(facts.out_size)
+    return in_runs(plan, _route_to_heights, out, dy, in_filter, count=count, geometry=facts)

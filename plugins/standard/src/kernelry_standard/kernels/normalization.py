@@ -34,7 +34,7 @@ def batch_norm(
         return inverse if scale is None else inverse * scale
 
     def summed(name: str, dy: kr.Tensor) -> kr.Tensor:
-        return unbroadcast(dy, call.inputs[name].shape)
+        return unbroadcast(dy, call.inputs[name])
 
     def of_variance(dy: kr.Tensor) -> kr.Tensor:
         slope = -0.5 * factor(scale) / (variance + call.attrs["variance_epsilon"])
