@@ -1,3 +1,28 @@
-"""The entry point of kernelry-opencl."""
+"""Registers the `opencl` backend."""
+
+import kernelry as kr
+import kernelry_portable as kp
 
 KERNELRY_API = 1
+
+_FACTORY = kp.ShaderFactory(
+    buffer_kind="opencl",
+    module="kernelry_opencl.backend",
+    class_name="OpenCLBackend",
+    library="pyopencl",
+    switches={"tf32": False},
+    advice={
+        "linux": (
+            "Install ocl-icd-libopencl1 and your GPU's OpenCL driver (NVIDIA's driver, "
+            "rocm-opencl-icd, intel-opencl-icd or mesa-opencl-icd) or, without a GPU, "
+            "pocl-opencl-icd, which needs the linker and libraries that come with gcc."
+        ),
+        "darwin": "OpenCL is a deprecated part of macOS; if it fails, use the webgpu backend.",
+        "win32": "Install the current driver from your GPU's vendor, which includes OpenCL.",
+    },
+)
+
+
+@kr.hookimpl
+def kernelry_register(registry: kr.Registry) -> None:
+    registry.register_backend("opencl", _FACTORY, priority=40, inherits=("portable",))

@@ -1,0 +1,209 @@
+"""The `opencl` backend."""
+
+import collections
+from collections.abc import Callable
+from ctypes import byref, c_void_p
+from typing import Any
+
+import numpy as np
+
+import kernelry as kr
+import kernelry_portable as kp
+from kernelry_opencl.dialect import dialect_for
+from kernelry_opencl.driver import cl, translated_errors
+from kernelry_opencl.program import Kernel, OpenCLProgram, as_buffer
+
+# Above this size, waiting for the device costs less than a second copy on the host.
+_STAGED_WRITE_BYTES = 4 << 20
+_STAGED_WRITES = 64
+
+
+class OpenCLBackend(kp.ShaderBackend):
+    """One OpenCL device with one in-order queue.
+
+    Attributes:
+        device: The `pyopencl.Device`.
+        context: The `pyopencl.Context` that a wrapped buffer must belong to.
+        queue: The `pyopencl.CommandQueue`. Work queued on it is ordered with kernelry's.
+        tf32: Whether the user allows float32 products to be rounded to tf32.
+    """
+
+    buffer_kind = "opencl"
+    self_test = "kernel void run(global int *result) { result[0] = NUMBER; }"
+
+    def __init__(
+        self,
+        *,
+        device: int | str | None = None,
+        limits: str = "device",
+        memory_limit: int | None = None,
+        tf32: bool = False,
+    ) -> None:
+        found = _list_devices()
+        listing = [_describe(entry) for entry in found]
+        index = kp.choose_device(listing, device)
+        self.tf32 = tf32
+        self.device = chosen = found[index]
+        self.context = cl.Context([chosen])
+        self.queue = cl.CommandQueue(self.context)
+        self.queue_address = c_void_p(self.queue.int_ptr)
+        self.driver_version = (chosen.platform.version, chosen.name, chosen.driver_version)
+        # OpenCL otherwise allows 2.5 ulp in a division, so that 6 / 3 need not be 2.
+        exact = chosen.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self.build_options = ("-cl-fp32-correctly-rounded-divide-sqrt",) if exact else ()
+        self._plain_queue = self.queue
+        self._profiling_queue: cl.CommandQueue | None = None
+        self._timed_launches: list[tuple[str, cl.Event]] = []
+        # Each event keeps its host copy alive, and waits for the transfer when it is dropped.
+        self._writes: collections.deque[cl.Event] = collections.deque(maxlen=_STAGED_WRITES)
+
+        features = {"float16"}  # `vload_half` and `vstore_half` need no extension.
+        if chosen.profile == "FULL_PROFILE" or "cles_khr_int64" in chosen.extensions:
+            features.add("int64")
+        if "cl_khr_fp64" in chosen.extensions and limits != "minimum":
+            features.add("float64")
+        super().__init__(
+            listing,
+            index,
+            limits=_read_limits(chosen, minimum=limits == "minimum"),
+            features=features,
+            dialect_for=dialect_for,
+            memory_limit=min(memory_limit or chosen.global_mem_size, chosen.global_mem_size),
+        )
+
+    def create_buffer(self, capacity: int) -> kp.Buffer:
+        with translated_errors("allocate"):
+            handle = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, capacity)
+            # Drivers allocate on first use; moving the buffer makes a full device say so now.
+            undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
+            cl.enqueue_migrate_mem_objects(self.queue, [handle], undefined)
+        return as_buffer(handle)
+
+    def destroy_buffers(self, buffers: list[kp.Buffer]) -> None:
+        for buffer in buffers:
+            buffer.handle = buffer.argument = None
+        # The memory comes free only once the launches that use it have ended.
+        self.synchronize()
+
+    def write(self, buffer: kp.Buffer, data: np.ndarray[Any, Any]) -> None:
+        with self.lock, translated_errors("write a buffer"):
+            if data.nbytes > _STAGED_WRITE_BYTES:
+                cl.enqueue_copy(self.queue, buffer.handle, data)
+            else:
+                event = cl.enqueue_copy(self.queue, buffer.handle, data.copy(), is_blocking=False)
+                self._writes.append(event)
+
+    def read(self, buffer: kp.Buffer, data: np.ndarray[Any, Any]) -> None:
+        with translated_errors("read a buffer"):
+            cl.enqueue_copy(self.queue, data, buffer.handle)
+
+    def copy_words(self, source: kp.Buffer, target: kp.Buffer, count: int) -> None:
+        with self.lock, translated_errors("copy a buffer"):
+            cl.enqueue_copy(self.queue, target.handle, source.handle, byte_count=4 * count)
+
+    def borrow(self, native: Any) -> kp.Buffer:
+        if not isinstance(native, cl.Buffer) or native.context != self.context:
+            raise kr.InvalidArgumentError(
+                f"opencl wraps a pyopencl.Buffer of the backend's `context`, not {native!r}"
+            )
+        return as_buffer(native)
+
+    def compile_shader(self, shader: kp.Shader) -> OpenCLProgram:
+        return OpenCLProgram.cached(self, shader)
+
+    def program_from_binary(self, shader: kp.Shader, binary: bytes) -> OpenCLProgram:
+        """Build a program from a `binary` of this device; `shader` describes its arguments."""
+        shader.check(self.limits)
+        return OpenCLProgram(self, shader, binary)
+
+    def dedicate(self, launch: kp.Launch) -> kp.Launch:
+        kernel = getattr(launch, "__self__", None)
+        return kernel.clone().launch if isinstance(kernel, Kernel) else launch
+
+    def flush(self) -> None:
+        with translated_errors("submit work"):
+            self.queue.flush()
+
+    def synchronize(self) -> None:
+        with self.lock, translated_errors("finish its work"):
+            timed, self._timed_launches = self._timed_launches, []
+            self._switch_queue(self._plain_queue)
+            self._writes.clear()
+            for name, event in timed:
+                self.report_span(name, (event.profile.end - event.profile.start) * 1e-9)
+
+    def enqueue_timed(self, name: str, enqueue: Callable[[Any], int]) -> int:
+        """Queue a launch with an event that times it. Profiling is off at all other times."""
+        with translated_errors(f"time {name}"):
+            if self._profiling_queue is None:
+                profiling = cl.command_queue_properties.PROFILING_ENABLE
+                self._profiling_queue = cl.CommandQueue(self.context, properties=profiling)
+            if self.queue is not self._profiling_queue:
+                self._switch_queue(self._profiling_queue)
+        event = c_void_p()
+        status = enqueue(byref(event))
+        if event.value:
+            self._timed_launches.append((name, cl.Event.from_int_ptr(event.value, retain=False)))
+        return status
+
+    def _switch_queue(self, queue: cl.CommandQueue) -> None:
+        self.queue.finish()
+        self.queue = queue
+        self.queue_address.value = queue.int_ptr
+
+    def close_device(self) -> None:
+        self.queue_address.value = None
+        del self.queue, self._plain_queue, self._profiling_queue, self.context
+
+
+def _list_devices() -> list[cl.Device]:
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        raise kr.BackendError(f"no OpenCL driver is installed ({error})") from None
+    devices: list[cl.Device] = []
+    # Two ICD files can name the same driver.
+    for platform in {(entry.name, entry.version): entry for entry in platforms}.values():
+        try:
+            devices += platform.get_devices()
+        except cl.Error:
+            continue  # A vendor's driver is installed, and its hardware is not.
+    return [device for device in devices if device.available and device.compiler_available]
+
+
+def _describe(device: cl.Device) -> kp.Device:
+    if device.type & cl.device_type.CPU or "llvmpipe" in device.name:
+        kind = kp.DeviceKind.EMULATED
+    elif device.host_unified_memory:
+        kind = kp.DeviceKind.INTEGRATED
+    else:
+        kind = kp.DeviceKind.DISCRETE
+    return kp.Device(device.name.strip(), kind)
+
+
+def _read_limits(device: cl.Device, *, minimum: bool) -> kp.Limits:
+    x, y, z = device.max_work_item_sizes[:3]
+    # Pointers and scalars share the parameter space, half each.
+    parameter_bytes = 1024 if minimum else min(device.max_parameter_size, 4096)
+    limits = kp.Limits(
+        workgroups=True,
+        group_size=device.max_work_group_size,
+        group_shape=(x, y, z),
+        shared_bytes=device.local_mem_size,
+        # OpenCL states no limit on the grid; these are NVIDIA's.
+        groups=(2**31 - 1, 65535, 65535),
+        bindings=parameter_bytes // 16,
+        outputs=parameter_bytes // 16,
+        binding_bytes=device.max_mem_alloc_size,
+        binding_alignment=device.mem_base_addr_align // 8,
+        buffer_bytes=device.max_mem_alloc_size,
+        scalars=parameter_bytes // 8,
+        loop_budget=_describe(device).loop_budget,
+        compute_units=device.max_compute_units,
+    )
+    if not minimum:
+        return limits
+    # The standard allows groups of one invocation; 64 is the least that GPUs have.
+    return limits.held_to(
+        group_size=64, group_shape=(64, 64, 64), shared_bytes=32 << 10, binding_bytes=128 << 20
+    )

@@ -1,0 +1,146 @@
+"""Building OpenCL C and launching it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import weakref
+from ctypes import byref, c_int, c_size_t, c_void_p, sizeof
+from typing import TYPE_CHECKING, Any
+
+import kernelry as kr
+import kernelry_portable as kp
+from kernelry_opencl.driver import check, cl, library, translated_errors
+
+if TYPE_CHECKING:
+    from kernelry_opencl.backend import OpenCLBackend
+
+_HANDLE_BYTES = c_size_t(sizeof(c_void_p))
+_SCALAR_BYTES = c_size_t(4)
+_set_argument = library.clSetKernelArg
+
+_binaries = kp.DiskCache("opencl")
+
+
+class OpenCLProgram(kp.Program):
+    """A program for one device, built from the shader's source or else from `binary`."""
+
+    def __init__(
+        self, backend: OpenCLBackend, shader: kp.Shader, binary: bytes | None = None
+    ) -> None:
+        super().__init__(shader, backend.limits)
+        self.backend = backend
+        device = backend.device
+        # pyopencl's `Program` wrapper would add include paths and turn the log into a warning.
+        with translated_errors(f"load {shader.name}"):
+            self.handle: Any = (
+                cl._cl._Program(backend.context, shader.source)
+                if binary is None
+                else cl._cl._Program(backend.context, [device], [binary])
+            )
+        try:
+            self.handle._build(" ".join(backend.build_options + shader.options).encode(), [device])
+        except cl.Error as error:
+            raise kp.compile_error(shader, self.log or str(error)) from None
+
+    @classmethod
+    def cached(cls, backend: OpenCLBackend, shader: kp.Shader) -> OpenCLProgram:
+        """Build a shader, from the binary that an earlier process left if there is one."""
+        key = repr((backend.driver_version, backend.build_options, shader.options, shader.source))
+        if binary := _binaries.load(key):
+            with contextlib.suppress(kr.BackendError):
+                return cls(backend, shader, binary)
+        program = cls(backend, shader)
+        with contextlib.suppress(kr.BackendError):
+            _binaries.store(key, program.binary)
+        return program
+
+    @property
+    def binary(self) -> bytes:
+        """The driver's compiled form; on NVIDIA, PTX text."""
+        with translated_errors(f"give the binary of {self.shader.name}"):
+            return bytes(self.handle.get_info(cl.program_info.BINARIES)[0])
+
+    @property
+    def log(self) -> str:
+        """What the compiler said."""
+        return str(self.handle.get_build_info(self.backend.device, cl.program_build_info.LOG))
+
+    def create_launch(
+        self, scalars: bytes, grid: kp.Grid, ranges: tuple[kp.ByteRange | None, ...]
+    ) -> kp.Launch:
+        return Kernel(self, scalars, grid, ranges).launch
+
+
+class Kernel:
+    """A kernel object of its own for one prepared launch, so that scalars are set only once."""
+
+    def __init__(
+        self,
+        program: OpenCLProgram,
+        scalars: bytes,
+        grid: kp.Grid,
+        ranges: tuple[kp.ByteRange | None, ...],
+    ) -> None:
+        self.clone = functools.partial(Kernel, program, scalars, grid, ranges)
+        self._backend = program.backend
+        self._shader = shader = program.shader
+        self._ranges = ranges if any(ranges) else None
+        self._bound: list[kp.Buffer | None] = [None] * len(ranges)
+
+        status = c_int()
+        address = c_void_p(program.handle.int_ptr)
+        self._handle = c_void_p(
+            library.clCreateKernel(address, shader.entry.encode(), byref(status))
+        )
+        check(status.value, f"find the entry point {shader.entry!r} of {shader.name}")
+        weakref.finalize(self, library.clReleaseKernel, self._handle).atexit = False
+        for position, scalar in enumerate(shader.scalars):
+            word = scalars[4 * position : 4 * position + 4]
+            check(
+                _set_argument(self._handle, len(ranges) + position, _SCALAR_BYTES, word),
+                f"set the scalar {scalar.name} of {shader.name}",
+            )
+        invocations = (c_size_t * 3)(*map(math.prod, zip(grid, shader.group_shape, strict=True)))
+        self._enqueue = functools.partial(
+            library.clEnqueueNDRangeKernel,
+            *(self._backend.queue_address, self._handle, 3, None),
+            *(invocations, (c_size_t * 3)(*shader.group_shape), 0, None),
+        )
+
+    def launch(self, *buffers: kp.Buffer) -> None:
+        """Set the buffers that changed since the last launch, and queue the kernel."""
+        backend, bound = self._backend, self._bound
+        with backend.lock:
+            if self._ranges:
+                buffers = tuple(map(_region, buffers, self._ranges))
+            index = 0
+            for buffer in buffers:
+                if buffer is not bound[index]:
+                    if status := _set_argument(self._handle, index, _HANDLE_BYTES, buffer.argument):
+                        check(status, f"bind buffer {index} of {self._shader.name}")
+                    bound[index] = buffer
+                index += 1  # noqa: SIM113 - `enumerate` costs more than the rest of the loop.
+            if backend.timers:
+                status = backend.enqueue_timed(self._shader.name, self._enqueue)
+            else:
+                status = self._enqueue(None)
+            if self._ranges:
+                # A sub-buffer that is kept would keep its whole parent allocated.
+                bound[:] = [None] * len(bound)
+            if status:
+                check(status, f"launch {self._shader.name}")
+
+
+def as_buffer(handle: cl.Buffer) -> kp.Buffer:
+    """Describe a pyopencl buffer, with the pointer that `clSetKernelArg` takes."""
+    return kp.Buffer(handle, handle.size, byref(c_void_p(handle.int_ptr)))
+
+
+def _region(buffer: kp.Buffer, part: kp.ByteRange | None) -> kp.Buffer:
+    if part is None or not part.offset:
+        return buffer
+    with translated_errors(f"bind {part.size:,} bytes at offset {part.offset:,}"):
+        size = min(part.size, buffer.capacity - part.offset)
+        return as_buffer(buffer.handle.get_sub_region(part.offset, size))

@@ -1,0 +1,181 @@
+"""What the two GL backends share: one context, and a queue of commands in front of it."""
+
+import contextlib
+import time
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import moderngl
+import numpy as np
+
+import kernelry as kr
+import kernelry_portable as kp
+from kernelry_webgl.context import open_context
+from kernelry_webgl.dialect import dialect_for
+
+Words = np.ndarray[Any, Any]
+
+# Making a context current costs as much as dozens of launches, so they wait in a list and a whole
+# batch runs at once. Leaving the context current instead would lock other threads out of it.
+_BATCH_COMMANDS = 96
+_QUEUED_WRITE_BYTES = 64 << 10
+_REMEMBERED_SCALARS = 4096
+
+
+class GLBackend(kp.ShaderBackend):
+    """A backend on a GL context of its own.
+
+    Attributes:
+        gl: The `moderngl.Context`. Use it, and any object of it, only inside `current()`.
+    """
+
+    gl_version: ClassVar[int]
+
+    def __init__(
+        self,
+        *,
+        device: int | str | None = None,
+        limits: str = "device",
+        memory_limit: int | None = None,
+    ) -> None:
+        self.context, listing, index = open_context(self.gl_version, device)
+        self.gl = self.context.gl
+        self._commands: deque[tuple[str, Callable[..., None], tuple[Any, ...]]] = deque()
+        self._is_current = self._is_released = False
+        self._scalar_blocks: dict[bytes, moderngl.Buffer] = {}
+        with self.context.current():
+            self._query = self.gl.query(time=True)
+            found = self.read_limits(listing[index], minimum=limits == "minimum")
+        super().__init__(
+            listing,
+            index,
+            limits=found,
+            features=(),
+            dialect_for=dialect_for,
+            memory_limit=memory_limit,
+        )
+
+    @abstractmethod
+    def read_limits(self, device: kp.Device, *, minimum: bool) -> kp.Limits:
+        """Ask the context, which is current."""
+
+    @abstractmethod
+    def write_now(self, buffer: kp.Buffer, data: Words) -> None:
+        """Do a `write`. The context is current."""
+
+    @contextlib.contextmanager
+    def current(self, action: str = "run a call") -> Iterator[moderngl.Context]:
+        """Make the context current, with queued commands issued, and raise GL's errors after."""
+        with self.lock, contextlib.ExitStack() as stack:
+            if self._is_released:
+                self.check_usable()
+            if not self._is_current:
+                stack.enter_context(self.context.current())
+                self._is_current = True
+                stack.callback(setattr, self, "_is_current", False)
+            try:
+                self._issue_commands()
+                yield self.gl
+            except moderngl.Error as error:
+                raise kr.BackendError(f"OpenGL failed to {action}: {error}") from None
+            self.context.check(action)
+
+    def deferred(self, name: str, command: Callable[..., None]) -> kp.Launch:
+        """Return a function that queues a call of `command`, to be made with the context current.
+
+        Timers report it under `name`, unless that is empty.
+        """
+        commands = self._commands
+
+        def enqueue(*arguments: Any) -> None:
+            commands.append((name, command, arguments))
+            if len(commands) >= _BATCH_COMMANDS:
+                self.flush()
+
+        return enqueue
+
+    def _issue_commands(self) -> None:
+        # Other threads may append meanwhile, without the lock. Commands leave one at a time, so
+        # that a keyboard interrupt does not lose the rest.
+        batch = range(len(self._commands))
+        if not batch:
+            return
+        timed = bool(self.timers)
+        try:
+            for _ in batch:
+                name, command, arguments = self._commands.popleft()
+                if timed and name:
+                    self.report_span(name, self._time(command, arguments))
+                else:
+                    command(*arguments)
+            self.context.check("run queued work")
+        except Exception as error:
+            raise self.lose(error) from error
+
+    def _time(self, command: Callable[..., None], arguments: tuple[Any, ...]) -> float:
+        if self.emulated:  # Mesa's software timers leave compute shaders out.
+            self.gl.finish()
+            start = time.perf_counter()
+            command(*arguments)
+            self.gl.finish()
+            return time.perf_counter() - start
+        with self._query:
+            command(*arguments)
+        return float(self._query.elapsed) * 1e-9
+
+    def bind_scalars(self, scalars: bytes) -> None:
+        """Give the next launch its `Parameters` block. The context is current."""
+        block = self._scalar_blocks.get(scalars)
+        if block is None:
+            if len(self._scalar_blocks) >= _REMEMBERED_SCALARS:
+                self._scalar_blocks.pop(next(iter(self._scalar_blocks))).release()
+            block = self.gl.buffer(scalars + bytes(-len(scalars) % 16))
+            self._scalar_blocks[scalars] = block
+        block.bind_to_uniform_block(0)
+
+    @contextlib.contextmanager
+    def compiling(self, shader: kp.Shader) -> Iterator[moderngl.Context]:
+        """Be `current`, and turn a refusal into a `CompileError`."""
+        with self.current(f"compile {shader.name}") as gl:
+            try:
+                yield gl
+            except moderngl.Error as error:
+                raise kp.compile_error(shader, str(error)) from None
+
+    def check_allocation(self, created: moderngl.Buffer | moderngl.Texture) -> None:
+        """Raise, and release a new object, if GL silently gave it no memory."""
+        try:
+            self.context.check("allocate")
+        except kr.BackendError:
+            created.release()
+            raise
+
+    def write(self, buffer: kp.Buffer, data: Words) -> None:
+        if data.nbytes <= _QUEUED_WRITE_BYTES:
+            self.deferred("", self.write_now)(buffer, data.copy())
+        else:
+            with self.current("write a buffer"):
+                self.write_now(buffer, data)
+
+    def destroy_buffers(self, buffers: list[kp.Buffer]) -> None:
+        with self.current("free buffers"):
+            for buffer in buffers:
+                buffer.handle.release()
+
+    def flush(self) -> None:
+        # Giving up the context submits what was issued in it.
+        if self._commands:
+            with self.current():
+                pass
+
+    def synchronize(self) -> None:
+        with self.current("finish its work") as gl:
+            gl.finish()
+
+    def close_device(self) -> None:
+        self._commands.clear()
+        self._scalar_blocks.clear()
+        self._is_released = True
+        self.context.close()

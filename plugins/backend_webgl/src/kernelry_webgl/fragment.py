@@ -1,0 +1,211 @@
+"""The `webgl` backend: GLSL ES 3.00 fragment shaders over textures, as WebGL 2 has them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, cast
+
+import moderngl
+import numpy as np
+
+import kernelry as kr
+import kernelry_portable as kp
+from kernelry_webgl.base import GLBackend, Words
+
+_MINIMUM_TEXTURE_SIDE = 2048
+_SCRATCH_BYTES = 256 << 20
+_WORD = np.dtype("uint32")
+
+# One triangle that covers the viewport.
+_VERTEX_SOURCE = """#version 300 es
+void main() { gl_Position = vec4(gl_VertexID % 2 * 4 - 1, gl_VertexID / 2 * 4 - 1, 0, 1); }"""
+
+_COPY = kp.Shader(
+    """#version 300 es
+    precision highp float;
+    uniform highp usampler2D source;
+    layout(location = 0) out highp uint target;
+    void main() { target = texelFetch(source, ivec2(gl_FragCoord.xy), 0).r; }""",
+    (kp.Binding("source", _WORD), kp.Binding("target", _WORD, writable=True)),
+    name="copy",
+)
+
+
+class WebGLBackend(GLBackend):
+    """Keeps each buffer in a `moderngl.Texture` of 32-bit words, which holds any dtype exactly.
+
+    Rows are `limits.texture_width` words long, except that a lone row may be shorter.
+
+    Attributes:
+        texture_side: The most texels along either side of a texture.
+    """
+
+    buffer_kind = "webgl"
+    gl_version = 330
+    self_test = """#version 300 es
+        layout(location = 0) out highp uint result;
+        void main() { result = NUMBERu; }"""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._framebuffers: dict[tuple[moderngl.Texture, ...], moderngl.Framebuffer] = {}
+        self._scratch: dict[tuple[int, int, int], moderngl.Texture] = {}
+        with self.current("start") as gl:
+            self._idle_framebuffer = gl.framebuffer([self._texture(1, 1, 1)])
+            self._idle_framebuffer.use()
+
+    def read_limits(self, device: kp.Device, *, minimum: bool) -> kp.Limits:
+        info = self.gl.info
+        side = min(info["GL_MAX_TEXTURE_SIZE"], *info["GL_MAX_VIEWPORT_DIMS"])
+        self.texture_side: int = _MINIMUM_TEXTURE_SIDE if minimum else side
+        # Fragments are shaded in square blocks, which a tensor of few, long rows leaves half idle.
+        width = max(_MINIMUM_TEXTURE_SIDE, 1 << (self.texture_side.bit_length() - 3))
+        words = min(width * self.texture_side, 2**29 - width)
+        limits = kp.Limits(
+            workgroups=False,
+            group_size=1,
+            group_shape=(1, 1, 1),
+            shared_bytes=0,
+            groups=(words, 1, 1),
+            bindings=info["GL_MAX_TEXTURE_IMAGE_UNITS"],
+            outputs=min(info["GL_MAX_DRAW_BUFFERS"], info["GL_MAX_COLOR_ATTACHMENTS"]),
+            binding_bytes=4 * words,
+            binding_alignment=4 * words,
+            buffer_bytes=4 * words,
+            scalars=4096,
+            loop_budget=device.loop_budget,
+            compute_units=device.likely_compute_units,
+            texture_width=width,
+        )
+        return limits.held_to(bindings=16, outputs=4) if minimum else limits
+
+    def extent(self, words: int) -> tuple[int, int]:
+        """Return the width and height of the texels that hold so many words."""
+        width = self.limits.texture_width
+        return min(words, width), -(-words // width)
+
+    def _texture(self, width: int, height: int, components: int) -> moderngl.Texture:
+        texture: moderngl.Texture = self.gl.texture((width, height), components, dtype="u4")
+        self.check_allocation(texture)
+        texture.filter = (moderngl.NEAREST, moderngl.NEAREST)  # Otherwise integers read as 0.
+        return texture
+
+    def create_buffer(self, capacity: int) -> kp.Buffer:
+        with self.current("allocate"):
+            return kp.Buffer(self._texture(*self.extent(capacity // 4), 1), capacity)
+
+    def scratch_textures(self, sizes: Sequence[tuple[int, int]]) -> list[moderngl.Texture]:
+        """Return distinct RGBA textures of these sizes, for use within one deferred command."""
+        keys = [(index, *size) for index, size in enumerate(sizes)]
+        if missing := [key for key in keys if key not in self._scratch]:
+            if sum(16 * width * height for _, width, height in self._scratch) > _SCRATCH_BYTES:
+                self._release_scratch()
+                missing = keys
+            for key in missing:
+                self._scratch[key] = self._texture(key[1], key[2], 4)
+        return [self._scratch[key] for key in keys]
+
+    def _release_scratch(self) -> None:
+        self._release_framebuffers()
+        while self._scratch:
+            self._scratch.popitem()[1].release()
+
+    def framebuffer(self, targets: tuple[moderngl.Texture, ...]) -> moderngl.Framebuffer:
+        """Return the framebuffer that draws to these textures. The context is current."""
+        if targets not in self._framebuffers:
+            self._framebuffers[targets] = self.gl.framebuffer(targets)
+        return self._framebuffers[targets]
+
+    def _release_framebuffers(self) -> None:
+        # moderngl binds the last one that was used again after many calls, even if it is gone.
+        self._idle_framebuffer.use()
+        while self._framebuffers:
+            self._framebuffers.popitem()[1].release()
+
+    def destroy_buffers(self, buffers: list[kp.Buffer]) -> None:
+        with self.current("free buffers"):
+            self._release_scratch()  # With the framebuffers, which keep their textures allocated.
+            super().destroy_buffers(buffers)
+
+    def write_now(self, buffer: kp.Buffer, data: Words) -> None:
+        for part, viewport in self._rectangles(data):
+            buffer.handle.write(part, viewport)
+
+    def read(self, buffer: kp.Buffer, data: Words) -> None:
+        # `Texture.read` gives garbage on OpenGL ES, and WebGL has nothing like it.
+        with self.current("read a buffer"):
+            for part, viewport in self._rectangles(data):
+                self.framebuffer((buffer.handle,)).read_into(part, viewport, 1, dtype="u4")
+
+    def _rectangles(self, data: Words) -> list[tuple[Words, tuple[int, int, int, int]]]:
+        """Split words into the whole rows and the rest, each with its texels."""
+        width = self.limits.texture_width
+        rows, rest = divmod(data.size, width)
+        parts = [
+            (data[: rows * width], (0, 0, width, rows)),
+            (data[rows * width :], (0, rows, rest, 1)),
+        ]
+        return [(part, viewport) for part, viewport in parts if part.size]
+
+    def copy_words(self, source: kp.Buffer, target: kp.Buffer, count: int) -> None:
+        self.program(_COPY).prepare((), (count,))(source, target)
+
+    def borrow(self, native: Any) -> kp.Buffer:
+        width = self.limits.texture_width
+        if not (
+            isinstance(native, moderngl.Texture)
+            and native.ctx is self.gl
+            and (native.components, native.dtype) == (1, "u4")
+            and native.size == self.extent(native.width * native.height)
+        ):
+            raise kr.InvalidArgumentError(
+                "webgl wraps a moderngl.Texture of the backend's `gl` with one 'u4' component and "
+                f"rows of {width} texels (or one shorter row), not {native!r}"
+            )
+        with self.current("wrap a texture"):
+            native.filter = (moderngl.NEAREST, moderngl.NEAREST)
+        return kp.Buffer(native, 4 * native.width * native.height)
+
+    def compile_shader(self, shader: kp.Shader) -> "FragmentProgram":
+        return FragmentProgram(self, shader)
+
+    def fragment_program(self, shader: kp.Shader) -> "FragmentProgram":
+        """Return `program(shader)`, as the class that can also `draw` to any textures."""
+        return cast(FragmentProgram, self.program(shader))
+
+
+class FragmentProgram(kp.Program):
+    """A fragment shader, drawn over a rectangle of its outputs."""
+
+    def __init__(self, backend: WebGLBackend, shader: kp.Shader) -> None:
+        super().__init__(shader, backend.limits)
+        self._backend = backend
+        self._inputs = [k for k, binding in enumerate(shader.bindings) if not binding.writable]
+        self._outputs = [k for k, binding in enumerate(shader.bindings) if binding.writable]
+        with backend.compiling(shader) as gl:
+            program: Any = gl.program(_VERTEX_SOURCE, shader.source)
+            for unit, index in enumerate(self._inputs):
+                # The compiler removes a sampler that goes unused.
+                if sampler := program.get(shader.bindings[index].name, None):
+                    sampler.value = unit
+            self._triangle = gl.vertex_array(program, [])
+
+    def draw(
+        self, scalars: bytes, extent: tuple[int, int], textures: Sequence[moderngl.Texture]
+    ) -> None:
+        """Run the shader now, with one texture for each binding. The context is current."""
+        for unit, index in enumerate(self._inputs):
+            textures[index].use(unit)
+        if scalars:
+            self._backend.bind_scalars(scalars)
+        target = self._backend.framebuffer(tuple(textures[index] for index in self._outputs))
+        target.viewport = (0, 0, *extent)
+        target.use()
+        self._triangle.render(moderngl.TRIANGLES, 3)
+
+    def create_launch(
+        self, scalars: bytes, grid: kp.Grid, ranges: tuple[kp.ByteRange | None, ...]
+    ) -> kp.Launch:
+        draw = functools.partial(self.draw, scalars, self._backend.extent(grid[0]))
+        return self._backend.deferred(
+            self.shader.name, lambda *buffers: draw([buffer.handle for buffer in buffers])
+        )

@@ -1,0 +1,120 @@
+"""Access to wgpu, and to the native library below it.
+
+A launch through wgpu's Python objects costs several times what the library itself takes, so the
+hot path calls the library. That leans on wgpu's private names, which is why its version is pinned
+and why only this module knows them.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import wgpu
+from wgpu.backends.wgpu_native import GPUShaderModule
+from wgpu.backends.wgpu_native._api import libf as checked
+from wgpu.backends.wgpu_native._ffi import ffi, lib
+from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+import kernelry as kr
+
+__all__ = [
+    "address",
+    "checked",
+    "create_trusted_module",
+    "ffi",
+    "lib",
+    "list_adapters",
+    "owner",
+    "read_mapped",
+    "release_device",
+    "translated_errors",
+]
+
+
+def address(wrapper: Any) -> Any:
+    """Return the native handle of one of wgpu's objects."""
+    return wrapper._internal
+
+
+def owner(wrapper: Any) -> Any:
+    """Return the device that made one of wgpu's objects."""
+    return wrapper._device
+
+
+def release_device(device: Any) -> None:
+    """Free a device now. It refers to itself, so it would last until a garbage collection."""
+    device.destroy()
+    device._release()
+
+
+@functools.cache
+def list_adapters() -> list[Any]:
+    """Return the Vulkan, Metal and Direct3D 12 adapters."""
+    # Left alone, wgpu falls back on OpenGL, whose arithmetic differs, and unbinds the thread's GL
+    # context while it looks. This raises if the user's code has started wgpu already.
+    with contextlib.suppress(RuntimeError):
+        set_instance_extras(backends=["Primary"])
+    adapters = wgpu.gpu.enumerate_adapters_sync()
+    return [adapter for adapter in adapters if "GL" not in adapter.info["backend_type"]]
+
+
+def create_trusted_module(device: Any, source: str) -> Any:
+    """Compile WGSL without the index clamps and loop counters that wgpu would add."""
+    encoded = source.encode()
+    text = ffi.new("char[]", encoded)
+    wgsl = ffi.new("WGPUShaderSourceWGSL *")
+    wgsl.chain.sType = lib.WGPUSType_ShaderSourceWGSL
+    wgsl.code.data, wgsl.code.length = text, len(encoded)
+    descriptor = ffi.new("WGPUShaderModuleDescriptor *")
+    descriptor.nextInChain = ffi.addressof(wgsl.chain)
+    handle = checked.wgpuDeviceCreateShaderModuleTrusted(
+        address(device), descriptor, lib.WGPUShaderRuntimeChecks_None
+    )
+    return GPUShaderModule("", handle, device)
+
+
+def _store_map_status(status: int, _message: Any, destination: Any, _unused: Any) -> None:
+    ffi.cast("uint32_t *", destination)[0] = status
+
+
+_on_mapped = ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")(
+    _store_map_status
+)
+
+
+def read_mapped(device: Any, staging: Any, data: np.ndarray[Any, Any]) -> None:
+    """Wait for submitted work and fill `data` from a mappable buffer.
+
+    wgpu's own mapping hands over to a polling thread and back, which takes longer than the read.
+    """
+    status = ffi.new("uint32_t *")
+    request = ffi.new("WGPUBufferMapCallbackInfo *")
+    request.mode = lib.WGPUCallbackMode_AllowProcessEvents
+    request.callback, request.userdata1 = _on_mapped, status
+    buffer = address(staging)
+    checked.wgpuBufferMapAsync(buffer, lib.WGPUMapMode_Read, 0, data.nbytes, request[0])
+    while not status[0]:
+        checked.wgpuDevicePoll(address(device), True, ffi.NULL)
+    if status[0] != lib.WGPUMapAsyncStatus_Success:
+        raise wgpu.GPUError("the device was lost before a buffer could be mapped")
+    try:
+        mapped = checked.wgpuBufferGetConstMappedRange(buffer, 0, data.nbytes)
+        ffi.memmove(data, mapped, data.nbytes)
+    finally:
+        checked.wgpuBufferUnmap(buffer)
+
+
+@contextlib.contextmanager
+def translated_errors(action: str) -> Iterator[None]:
+    """Turn wgpu's errors into kernelry's."""
+    try:
+        yield
+    except wgpu.GPUError as error:
+        message = f"WebGPU failed to {action}: {' '.join(str(error).split())}"
+        if isinstance(error, wgpu.GPUOutOfMemoryError) or "enough memory" in message:
+            raise kr.OutOfMemoryError(message) from None
+        if "lost" in message:
+            message += "; start it anew with kr.close_backend"
+        raise kr.BackendError(message) from None

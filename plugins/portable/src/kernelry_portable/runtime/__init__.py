@@ -1,0 +1,47 @@
+"""What shader backends share: buffers, programs, launches and their caches."""
+
+from kernelry_portable.runtime.backend import ShaderBackend
+from kernelry_portable.runtime.cache import DiskCache, cache_folder
+from kernelry_portable.runtime.devices import Device, DeviceKind, choose_device
+from kernelry_portable.runtime.diagnostics import CompileError, compile_error
+from kernelry_portable.runtime.factory import ShaderFactory
+from kernelry_portable.runtime.interface import (
+    Binding,
+    Buffer,
+    ByteRange,
+    Grid,
+    Launch,
+    Launches,
+    Limits,
+    Program,
+    Scalar,
+    Shader,
+    Step,
+)
+from kernelry_portable.runtime.native import NativeKernel, shader_backend, single_launch
+
+__all__ = [
+    "Binding",
+    "Buffer",
+    "ByteRange",
+    "CompileError",
+    "Device",
+    "DeviceKind",
+    "DiskCache",
+    "Grid",
+    "Launch",
+    "Launches",
+    "Limits",
+    "NativeKernel",
+    "Program",
+    "Scalar",
+    "Shader",
+    "ShaderBackend",
+    "ShaderFactory",
+    "Step",
+    "cache_folder",
+    "choose_device",
+    "compile_error",
+    "shader_backend",
+    "single_launch",
+]

@@ -1,0 +1,345 @@
+"""The base class of shader backends."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import os
+import threading
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+import kernelry as kr
+from kernelry_portable.runtime.devices import Device, DeviceKind
+from kernelry_portable.runtime.interface import Buffer, Launch, Limits, Program, Shader, Step
+from kernelry_portable.runtime.pool import BufferPool
+
+if TYPE_CHECKING:
+    from kernelry_portable import Dialect
+
+Array = np.ndarray[Any, Any]
+
+# Shading languages address 32-bit words, so narrower elements take a whole one.
+_WORD_STORAGE = {
+    "bool": "int32",
+    "int8": "int32",
+    "int16": "int32",
+    "int32": "int32",
+    "uint8": "uint32",
+    "uint16": "uint32",
+    "uint32": "uint32",
+    "float16": "float32",
+    "float32": "float32",
+    "complex64": "complex64",
+}
+_FEATURE_DTYPES = {
+    "float16": ("float16",),
+    "float64": ("float64", "complex128"),
+    "int64": ("int64", "uint64"),
+}
+# These two bytes, repeated, are a NaN in every floating-point dtype and a huge integer.
+_POISON = np.uint16(0x7FFF)
+
+_open_backends: weakref.WeakSet[ShaderBackend] = weakref.WeakSet()
+
+
+class ShaderBackend(kr.Backend):
+    """A device that runs shaders: an allocator, a compiler call, a launcher and a dialect.
+
+    A subclass opens its driver, calls this constructor, and implements the abstract methods. It
+    must run work in the order of queueing, writes and copies included.
+
+    Args:
+        devices: What the driver lists.
+        index: The one of those that was opened.
+        limits: What the device can do.
+        features: Which of "float16" (stored in two bytes), "float64", "int64" and "subgroups" it
+            has.
+        dialect_for: Gives the table that portable kernels are printed with.
+        memory_limit: The most bytes to allocate, if that is known.
+
+    Attributes:
+        storage: For each dtype of the device, the dtype that its elements have in a buffer.
+        lock: Guards the driver's state. It is re-entrant.
+        timers: The running timers. While there are any, `synchronize` must have given the time
+            of each finished launch to `report_span`.
+    """
+
+    self_test: ClassVar[str]
+    """A shader that stores the integer `NUMBER` in its only binding, `result`."""
+
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        index: int,
+        *,
+        limits: Limits,
+        features: Iterable[str],
+        dialect_for: Callable[[Any], Dialect],
+        memory_limit: int | None = None,
+    ) -> None:
+        self._device_names = [device.name for device in devices]
+        self.device_name = devices[index].name
+        self.emulated = devices[index].kind is DeviceKind.EMULATED
+        self.limits = limits
+        self.features = frozenset(features)
+        names = _WORD_STORAGE | {
+            name: name for feature in self.features for name in _FEATURE_DTYPES.get(feature, ())
+        }
+        self.storage: Mapping[np.dtype[Any], np.dtype[Any]] = {
+            np.dtype(name): np.dtype(stored) for name, stored in names.items()
+        }
+        self.dialect = dialect_for(self)
+        self.dtypes = frozenset(self.storage) & frozenset(self.dialect.dtypes)
+        self.storage = {dtype: self.storage[dtype] for dtype in self.dtypes}
+        self.lock = threading.RLock()
+        self.timers: list[_Timer] = []
+        self._unusable = ""
+        self._programs: dict[Shader, Program] = {}
+        self._pool = BufferPool(
+            self._create_if_usable,
+            self.destroy_buffers,
+            self.lock,
+            limits.buffer_bytes,
+            memory_limit,
+        )
+        self.allocate: Callable[[int], Buffer] = self._pool.take
+        """Return a buffer of at least so many bytes, with any contents."""
+        _open_backends.add(self)
+
+    @abstractmethod
+    def create_buffer(self, capacity: int) -> Buffer:
+        """Get memory from the driver, or raise `OutOfMemoryError` with the driver's words."""
+
+    @abstractmethod
+    def destroy_buffers(self, buffers: list[Buffer]) -> None:
+        """Give memory back to the driver. Queued work may still use it."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, data: Array) -> None:
+        """Fill the start of a buffer with words. The caller may change `data` afterwards."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, data: Array) -> None:
+        """Wait for queued work, and fill `data` with the words at the start of a buffer."""
+
+    @abstractmethod
+    def copy_words(self, source: Buffer, target: Buffer, count: int) -> None:
+        """Queue a copy between the starts of two buffers."""
+
+    @abstractmethod
+    def borrow(self, native: Any) -> Buffer:
+        """View a user's object of the driver library as a buffer, or raise if it cannot be one."""
+
+    @abstractmethod
+    def compile_shader(self, shader: Shader) -> Program:
+        """Call the driver's compiler, and raise `compile_error` if it refuses."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Send queued work to the device, without waiting for it."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    @abstractmethod
+    def close_device(self) -> None:
+        """Let go of the driver's objects. The buffers are gone already."""
+
+    def dedicate(self, launch: Launch) -> Launch:
+        """Return a launch like this one that is fastest when its buffers never change."""
+        return launch
+
+    def program(self, shader: Shader) -> Program:
+        """Compile a shader, once.
+
+        Raises:
+            CompileError: With the offending lines.
+            LimitError: If the shader needs more than the device has.
+        """
+        with self.lock:
+            if shader not in self._programs:
+                self.check_usable()
+                shader.check(self.limits)
+                self._programs[shader] = self.compile_shader(shader)
+            return self._programs[shader]
+
+    def sequence(self, steps: Iterable[Step]) -> Callable[..., None]:
+        """Bind steps ahead of time. The result takes the buffers that their integers index."""
+        bound = [
+            (self.dedicate(launch), buffers, any(isinstance(entry, int) for entry in buffers))
+            for launch, buffers in steps
+        ]
+
+        def run(*given: Buffer) -> None:
+            for launch, buffers, varies in bound:
+                if varies:
+                    launch(*[given[entry] if type(entry) is int else entry for entry in buffers])
+                else:
+                    launch(*buffers)
+
+        return run
+
+    def stored_bytes(self, meta: kr.Meta) -> int:
+        """Return the bytes that a tensor takes in a buffer."""
+        return meta.size * self.storage[meta.dtype].itemsize
+
+    def empty(self, meta: kr.Meta) -> Buffer:
+        """Return a buffer for a tensor, with any contents."""
+        return self.allocate(self.stored_bytes(meta))
+
+    def release(self, buffer: Buffer) -> None:
+        buffer.shelf.append(buffer)
+
+    def upload(self, array: Array) -> Buffer:
+        stored = np.ascontiguousarray(array, self.storage[array.dtype]).reshape(-1)
+        if stored.nbytes % 4:
+            stored = np.append(stored, np.zeros(1, stored.dtype))
+        return self._filled(stored.nbytes, lambda new: self.write(new, stored.view(np.uint32)))
+
+    def download(self, buffer: Buffer, meta: kr.Meta) -> Array:
+        self.check_usable()
+        words = np.empty(self._stored_words(meta), np.uint32)
+        if words.size:
+            self.read(buffer, words)
+        stored = words.view(self.storage[meta.dtype])[: meta.size]
+        with np.errstate(all="ignore"):
+            return stored.astype(meta.dtype, copy=False).reshape(meta.shape)
+
+    def copy(self, buffer: Buffer, meta: kr.Meta) -> Buffer:
+        count = self._stored_words(meta)
+        return self._filled(4 * count, lambda new: self.copy_words(buffer, new, count))
+
+    def native(self, buffer: Buffer, meta: kr.Meta) -> Any:
+        self.flush()
+        return buffer.handle
+
+    def wrap(self, native: Any, meta: kr.Meta) -> Buffer:
+        source = self.borrow(native)
+        if source.capacity < 4 * self._stored_words(meta):
+            raise kr.InvalidArgumentError(
+                f"a {meta.dtype} tensor of shape {meta.shape} takes {4 * self._stored_words(meta):,} "
+                f"bytes on this device, but the object to wrap holds {source.capacity:,}"
+            )
+        buffer = self.copy(source, meta)
+        self.flush()  # The owner may release the object as soon as this returns.
+        return buffer
+
+    def _stored_words(self, meta: kr.Meta) -> int:
+        return -(-self.stored_bytes(meta) // 4)
+
+    def _filled(self, nbytes: int, fill: Callable[[Buffer], None]) -> Buffer:
+        buffer = self.allocate(nbytes)
+        try:
+            if nbytes:
+                fill(buffer)
+        except BaseException:
+            self.release(buffer)
+            raise
+        return buffer
+
+    def devices(self) -> Sequence[str]:
+        return self._device_names
+
+    def usage(self) -> kr.Usage:
+        return self._pool.usage()
+
+    def trim(self) -> None:
+        self._pool.trim()
+
+    def poison(self, enabled: bool) -> None:
+        self.allocate = self._take_poisoned if enabled else self._pool.take
+
+    def _take_poisoned(self, nbytes: int) -> Buffer:
+        buffer = self._pool.take(nbytes)
+        self.write(buffer, np.full(buffer.capacity // 2, _POISON).view(np.uint32))
+        return buffer
+
+    def start_timer(self) -> kr.Timer:
+        timer = _Timer(self)
+        with self.lock:
+            self.synchronize()
+            self.timers.append(timer)
+        return timer
+
+    def report_span(self, name: str, seconds: float) -> None:
+        """Tell the running timers how long a launch took."""
+        for timer in self.timers:
+            timer.recorded.append(kr.Span(name, seconds))
+
+    def close(self) -> None:
+        with self.lock:
+            if self not in _open_backends:
+                return
+            _open_backends.discard(self)
+            # A device that was lost has nothing left to wait for, and must still be closed.
+            with contextlib.suppress(kr.BackendError):
+                self.synchronize()
+            with contextlib.suppress(kr.BackendError):
+                self._pool.close()
+            self._unusable = f"{self.device_name} was closed; select the backend again"
+            self._programs.clear()
+            self.close_device()
+
+    def _create_if_usable(self, capacity: int) -> Buffer:
+        self.check_usable()
+        return self.create_buffer(capacity)
+
+    def lose(self, cause: Exception) -> kr.BackendError:
+        """Note that queued work failed, and return the error to raise.
+
+        Any buffer may now hold garbage, so every later read raises the same error.
+        """
+        self._unusable = self._unusable or (
+            f"{self.device_name} is lost, with the tensors on it ({cause}); start it anew with "
+            "kr.close_backend or kr.reset"
+        )
+        return kr.BackendError(self._unusable)
+
+    def check_usable(self) -> None:
+        """Raise `BackendError` if the device was lost or closed."""
+        if self._unusable:
+            raise kr.BackendError(self._unusable)
+
+
+class _Timer:
+    def __init__(self, backend: ShaderBackend) -> None:
+        self._backend = backend
+        self.recorded: list[kr.Span] = []
+
+    def stop(self) -> None:
+        with self._backend.lock:
+            if self in self._backend.timers:
+                try:
+                    self._backend.synchronize()
+                finally:
+                    self._backend.timers.remove(self)
+
+    def spans(self) -> Sequence[kr.Span]:
+        return self.recorded
+
+
+@atexit.register
+def _finish_queued_work() -> None:
+    # A driver thread that is still compiling or computing crashes when its library is unloaded.
+    for backend in list(_open_backends):
+        with contextlib.suppress(kr.BackendError):
+            backend.synchronize()
+
+
+def _abandon_inherited_backends() -> None:
+    # The driver's threads did not survive the fork, so releasing its objects would hang.
+    for backend in list(_open_backends):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+        backend._unusable = f"{backend.device_name} belongs to the process that this forked from"
+    _open_backends.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_inherited_backends)

@@ -1,0 +1,93 @@
+"""Starting a shader backend without importing its driver early or dying with it."""
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import kernelry as kr
+from kernelry_portable.runtime.backend import ShaderBackend
+
+_OPTIONS: dict[str, Any] = {"device": None, "limits": "device", "memory_limit": None}
+
+# For each driver library, the process that first used it.
+_first_users: dict[str, int] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class ShaderFactory:
+    """A backend factory for `register_backend`.
+
+    Every shader backend takes these options:
+
+    - `device`: an index, or part of a name. The default prefers a discrete GPU.
+    - `limits`: "device", or "minimum" to hold to the least that the standard promises.
+    - `memory_limit`: the most bytes to allocate.
+
+    Attributes:
+        buffer_kind: That of the backend class.
+        module: Where the class is. Only this module may import the driver library.
+        class_name: The name of the class.
+        library: The driver library's import name.
+        advice: What to install, by `sys.platform`: "linux", "darwin" and "win32".
+        switches: The backend's own true-or-false options, with their defaults.
+    """
+
+    buffer_kind: str
+    module: str
+    class_name: str
+    library: str
+    advice: Mapping[str, str]
+    switches: Mapping[str, bool] = field(default_factory=dict)
+
+    def __call__(self, **options: Any) -> ShaderBackend:
+        from kernelry_portable.runtime.probe import check_driver  # Slow to import.
+
+        options = self._checked(options)
+        if _first_users.get(self.library, os.getpid()) != os.getpid():
+            raise kr.BackendError(
+                f"{self.library} would hang: this process was forked from one that had used it; "
+                'start processes with multiprocessing.get_context("spawn")'
+            )
+        try:
+            check_driver(self.module, self.class_name, self.library, options)
+            _first_users[self.library] = os.getpid()
+            backend: ShaderBackend = getattr(importlib.import_module(self.module), self.class_name)(
+                **options
+            )
+        except kr.InvalidArgumentError:
+            raise
+        except Exception as error:  # moderngl raises bare Exceptions.
+            cause = str(error).strip().rstrip(".") or type(error).__name__
+            raise kr.BackendError(f"{cause}. {self._remedy(error)}") from error
+        return backend
+
+    def _remedy(self, error: Exception) -> str:
+        if isinstance(error, ModuleNotFoundError):
+            return f"Run `pip install {self.library}`."
+        return self.advice.get(sys.platform, self.advice["linux"])
+
+    def _checked(self, given: dict[str, Any]) -> dict[str, Any]:
+        defaults = _OPTIONS | dict(self.switches)
+        if unknown := sorted(given.keys() - defaults.keys()):
+            raise kr.InvalidArgumentError(
+                f"{self.buffer_kind} has no option {unknown[0]!r}; it has {', '.join(defaults)}"
+            )
+        options = defaults | given
+        device, limits, memory_limit = (options[name] for name in _OPTIONS)
+        checks = {
+            "device": (device is None or type(device) in (int, str), "an index or part of a name"),
+            "limits": (limits in ("device", "minimum"), '"device" or "minimum"'),
+            "memory_limit": (
+                memory_limit is None or (type(memory_limit) is int and memory_limit > 0),
+                "a positive whole number of bytes",
+            ),
+        } | {name: (type(options[name]) is bool, "True or False") for name in self.switches}
+        for name, (valid, expected) in checks.items():
+            if not valid:
+                raise kr.InvalidArgumentError(
+                    f"{self.buffer_kind}'s option {name} must be {expected}, not {options[name]!r}"
+                )
+        return options

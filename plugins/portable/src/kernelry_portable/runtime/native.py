@@ -1,0 +1,101 @@
+"""Kernels whose launches are planned by hand, such as raw shaders."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import kernelry as kr
+from kernelry_portable.runtime.backend import ShaderBackend
+from kernelry_portable.runtime.interface import Buffer, Launches, Shader, Step
+
+
+class NativeKernel:
+    """A kernel function made from a planner, which is called once for each signature.
+
+    Use it as a decorator below `kr.kernel`. Outputs and temporary buffers are allocated for the
+    plan, and `kr.jit` replays its steps pre-bound.
+    """
+
+    def __init__(self, planner: Callable[[kr.KernelCall], Launches]) -> None:
+        self._planner = planner
+        self.__name__ = getattr(planner, "__name__", type(self).__name__)
+        self.__module__ = planner.__module__
+        self.__doc__ = planner.__doc__
+
+    def plan(self, call: kr.KernelCall) -> Launches:
+        """Return the launches for a call."""
+        key = (self, "plan")
+        if key not in call.cache:
+            call.cache[key] = self._planner(call)
+        plan: Launches = call.cache[key]
+        return plan
+
+    def __call__(self, call: kr.KernelCall, *inputs: Any) -> Buffer | tuple[Buffer, ...]:
+        backend = shader_backend(call)
+        if self not in call.cache:
+            plan = self.plan(call)
+            sizes = [*map(backend.stored_bytes, call.outputs), *plan.scratch_bytes]
+            call.cache[self] = backend.sequence(plan.steps), sizes
+        run, sizes = call.cache[self]
+        made: list[Buffer] = []
+        kept = 0
+        try:
+            for size in sizes:
+                made.append(backend.allocate(size))
+            run(*_flatten(inputs), *made)
+            kept = len(call.outputs)
+        finally:
+            for buffer in made[kept:]:
+                backend.release(buffer)
+        return made[0] if kept == 1 else tuple(made[:kept])
+
+
+def single_launch(
+    call: kr.KernelCall, shader: Shader, scalars: Sequence[float], grid: Sequence[int]
+) -> Launches:
+    """Plan one launch of a shader that binds the call's inputs and then its outputs.
+
+    Raises:
+        InvalidArgumentError: If the shader's bindings are not the call's tensors.
+        LimitError: If a tensor is larger than a binding, or the grid larger than the device's.
+    """
+    backend = shader_backend(call)
+    inputs = [meta for _, meta in call.flat_inputs]
+    tensors = [*inputs, *call.outputs]
+    expected = [(meta.dtype, index >= len(inputs)) for index, meta in enumerate(tensors)]
+    declared = [(binding.dtype, binding.writable) for binding in shader.bindings]
+    if declared != expected:
+        raise kr.InvalidArgumentError(
+            f"{shader.name} binds ({_describe(declared)}), but this call of {call.kernel} has "
+            f"({_describe(expected)}); decline such calls with `supports`"
+        )
+    largest = max(map(backend.stored_bytes, tensors))
+    if largest > backend.limits.binding_bytes:
+        raise kr.LimitError(
+            f"{shader.name} binds a tensor of {largest:,} bytes, but a binding on this device "
+            f"holds {backend.limits.binding_bytes:,}; decline such calls with `supports`"
+        )
+    launch = backend.program(shader).prepare(scalars, grid)
+    return Launches((Step(launch, tuple(range(len(tensors)))),))
+
+
+def shader_backend(call: kr.KernelCall) -> ShaderBackend:
+    """Return the backend of a call, which must run shaders."""
+    if not isinstance(call.backend, ShaderBackend):
+        raise kr.BackendError(
+            f"this {call.kernel} kernel needs a shader backend, not {type(call.backend).__name__}"
+        )
+    return call.backend
+
+
+def _flatten(inputs: Iterable[Any]) -> list[Any]:
+    flat = []
+    for entry in inputs:
+        if type(entry) in (list, tuple):
+            flat.extend(entry)
+        elif entry is not None:
+            flat.append(entry)
+    return flat
+
+
+def _describe(bindings: Iterable[tuple[Any, bool]]) -> str:
+    return ", ".join(f"{'writable ' * writable}{dtype}" for dtype, writable in bindings)
