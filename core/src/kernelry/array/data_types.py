@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.tensor import Tensor
 
 from kernelry.array.operands import Operand, as_number, promote_number
 from kernelry.dtypes import DType, DTypeLike, as_dtype, kind_of, promote
+from kernelry.engine.conversion import as_tensor
+from kernelry.engine.dispatch import dispatch
+from kernelry.engine.tensor import Tensor
 from kernelry.errors import DTypeError, InvalidArgumentError
 
 __all__ = ["astype", "can_cast", "finfo", "iinfo", "isdtype", "result_type"]

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from kernelry.array.operands import Operand, as_number, operands, promote_number
+from kernelry.dtypes import kind_of
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dispatch import dispatch
 from kernelry.engine.tensor import Tensor
-
-from kernelry.array.operands import Operand, as_number, operands, promote_number
-from kernelry.dtypes import kind_of
 
 __all__ = [
     "abs",

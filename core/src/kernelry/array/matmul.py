@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from kernelry.array.operands import Operand
+from kernelry.array.spectral import conj
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dispatch import dispatch
 from kernelry.engine.tensor import Tensor
-
-from kernelry.array.operands import Operand
-from kernelry.array.spectral import conj
 from kernelry.errors import InvalidArgumentError
 from kernelry.specs.checks import normalize_axis
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 import numpy as np
-from kernelry.engine.conversion import as_tensor, scalar
-from kernelry.engine.tensor import Tensor
 from numpy.typing import ArrayLike
 
 from kernelry.dtypes import DType, as_dtype, kind_of, promote
+from kernelry.engine.conversion import as_tensor, scalar
+from kernelry.engine.tensor import Tensor
 
-Operand: TypeAlias = "Tensor | ArrayLike"
+Operand: TypeAlias = Tensor | ArrayLike
 """A tensor, or anything that `kr.asarray` takes."""
 
 # For each Python number type, the kinds of dtype that take it in without being promoted.

@@ -6,14 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.tensor import Tensor
-
 from kernelry.array.data_types import astype
 from kernelry.array.elementwise import abs, sqrt, square
 from kernelry.array.operands import Operand
 from kernelry.dtypes import DTypeLike, kind_of
+from kernelry.engine.conversion import as_tensor
+from kernelry.engine.dispatch import dispatch
+from kernelry.engine.tensor import Tensor
 
 __all__ = [
     "all",

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.tensor import Tensor
-
 from kernelry.array.operands import Operand
 from kernelry.array.reduction import accumulated
 from kernelry.dtypes import DTypeLike, kind_of
+from kernelry.engine.conversion import as_tensor
+from kernelry.engine.dispatch import dispatch
+from kernelry.engine.tensor import Tensor
 from kernelry.errors import InvalidArgumentError
 from kernelry.specs.checks import normalize_axis
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+from kernelry.array.operands import Operand
+from kernelry.dtypes import kind_of
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dispatch import dispatch
 from kernelry.engine.tensor import Tensor
-
-from kernelry.array.operands import Operand
-from kernelry.dtypes import kind_of
 
 __all__ = ["conj", "imag", "real"]
 

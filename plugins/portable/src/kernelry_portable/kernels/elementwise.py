@@ -1,1 +1,158 @@
-"""Portable kernels: the elementwise family."""
+"""Elementwise kernels. The care over NaN, signs and accuracy is in the language's functions."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+import kernelry as kr
+import kernelry_portable as kp
+
+_SELU_SCALE = 1.0507009873554805
+_SELU_ALPHA = 1.6732632423543772
+_INT32_MAX = 2**31 - 1
+_ADDENDS_PER_LAUNCH = 4
+
+
+def _is_bool(x: kp.Value) -> bool:
+    return bool(x.dtype == kp.bool)
+
+
+def _rounding(function: Callable[[kp.Value], kp.Value]) -> Callable[..., kp.Value]:
+    return lambda x: function(x) if x.is_float else x
+
+
+def _log_add_exp(a: kp.Value, b: kp.Value) -> kp.Value:
+    gap = kp.where(a == b, 0.0, kp.abs(a - b))  # equal infinities are no distance apart
+    return kp.maximum(a, b) + kp.log1p(kp.exp(-gap))
+
+
+def _next_after(a: kp.Value, b: kp.Value, *, out: kr.Meta) -> kp.Value:
+    # Compare as integers, since a device may take subnormal numbers for zero.
+    size, other_size = a.bitcast(kp.int32) & _INT32_MAX, b.bitcast(kp.int32) & _INT32_MAX
+    same_sign = kp.signbit(a) == kp.signbit(b)
+    step = kp.where((size == 0) | (same_sign & (other_size > size)), 1, -1)
+    if out.dtype == kr.float16:
+        normal = (size + step * 2**13).bitcast(kp.float32)
+        subnormal = kp.abs(a) + step.astype(kp.float32) * 2.0**-24
+        is_subnormal = kp.minimum(kp.abs(a), normal) < 2.0**-14
+        moved = kp.where(kp.isinf(a), 65504.0, kp.where(is_subnormal, subnormal, normal))
+    else:
+        moved = (size + step).bitcast(kp.float32)
+    arrived = (size == other_size) & (same_sign | (size == 0))
+    result = kp.where(arrived, b, kp.copysign(moved, kp.where(size == 0, b, a)))
+    return kp.where(kp.isnan(a), a, kp.where(kp.isnan(b), b, result))
+
+
+def _step(x: kp.Value, *, alpha: float) -> kp.Value:
+    step = kp.where(x > 0, 1, kp.value(alpha, x.dtype))
+    return kp.where(kp.isnan(x), x, step) if x.is_float else step
+
+
+def _to_index(x: kp.Value) -> kp.Value:
+    return (kp.minimum(x, _INT32_MAX) if x.dtype == kp.uint32 else x).astype(kp.int32)
+
+
+_BODIES: dict[str, Callable[..., kp.Value]] = {
+    "Abs": lambda x: x if _is_bool(x) else kp.abs(x),
+    "Acos": kp.acos,
+    "Acosh": kp.acosh,
+    "Add": lambda a, b: a | b if _is_bool(a) else a + b,
+    "Asin": kp.asin,
+    "Asinh": kp.asinh,
+    "Atan": kp.atan,
+    "Atan2": kp.atan2,
+    "Atanh": kp.atanh,
+    "BitwiseAnd": operator.and_,
+    "BitwiseOr": operator.or_,
+    "BitwiseXor": operator.xor,
+    "Cast": lambda x, *, out: x.astype(out.dtype),
+    "Ceil": _rounding(kp.ceil),
+    "ClipByValue": lambda x, *, clip_value_min, clip_value_max: kp.clip(
+        x, clip_value_min, clip_value_max
+    ),
+    "CopySign": kp.copysign,
+    "Cos": kp.cos,
+    "Cosh": kp.cosh,
+    "DivNoNan": lambda a, b: kp.where(b == 0, 0.0, a / b),
+    "Elu": lambda x: kp.where(x > 0, x, kp.expm1(x)),
+    "EluGrad": lambda dy, y: kp.where(y > 0, dy, dy * (y + 1)),
+    "Equal": operator.eq,
+    "Erf": kp.erf,
+    "Exp": kp.exp,
+    "Expm1": kp.expm1,
+    "Floor": _rounding(kp.floor),
+    "FloorDiv": operator.floordiv,
+    "Greater": operator.gt,
+    "GreaterEqual": operator.ge,
+    "Hypot": kp.hypot,
+    "Invert": operator.invert,
+    "IsFinite": kp.isfinite,
+    "IsInf": kp.isinf,
+    "IsNan": kp.isnan,
+    "LeakyRelu": lambda x, *, alpha: kp.where(x > 0, x, alpha * x),
+    "LeftShift": operator.lshift,
+    "Less": operator.lt,
+    "LessEqual": operator.le,
+    "Log": kp.log,
+    "Log10": kp.log10,
+    "Log1p": kp.log1p,
+    "Log2": kp.log2,
+    "LogAddExp": _log_add_exp,
+    "LogicalAnd": operator.and_,
+    "LogicalNot": operator.invert,
+    "LogicalOr": operator.or_,
+    "LogicalXor": operator.xor,
+    "Maximum": lambda a, b: a | b if _is_bool(a) else kp.maximum(a, b),
+    "Minimum": lambda a, b: a & b if _is_bool(a) else kp.minimum(a, b),
+    "Mod": operator.mod,
+    "Multiply": lambda a, b: a & b if _is_bool(a) else a * b,
+    "Neg": operator.neg,
+    "NextAfter": _next_after,
+    "NotEqual": operator.ne,
+    "Pow": kp.power,
+    "Prelu": lambda x, alpha: kp.where(x > 0, x, alpha * x),
+    "RealDiv": operator.truediv,
+    "Reciprocal": lambda x: 1 / x,
+    "Relu": lambda x: kp.maximum(x, 0),
+    "Relu6": lambda x: kp.clip(x, 0, 6),
+    "ReluGrad": lambda dy, y: kp.where(y > 0, dy, 0.0),
+    "RightShift": operator.rshift,
+    "Round": _rounding(kp.rint),
+    "Rsqrt": kp.rsqrt,
+    "Select": kp.where,
+    "Selu": lambda x: _SELU_SCALE * kp.where(x > 0, x, _SELU_ALPHA * kp.expm1(x)),
+    "Sigmoid": kp.sigmoid,
+    "SigmoidGrad": lambda dy, y: dy * y * (1 - y),
+    "Sign": kp.sign,
+    "SignBit": kp.signbit,
+    "Sin": kp.sin,
+    "Sinh": kp.sinh,
+    "Softplus": kp.softplus,
+    "Sqrt": kp.sqrt,
+    "Square": lambda x: x * x,
+    "SquaredDifference": lambda a, b: (a - b) * (a - b),
+    "Step": _step,
+    "Sub": operator.sub,
+    "Tan": kp.tan,
+    "Tanh": kp.tanh,
+    "TanhGrad": lambda dy, y: dy * (1 - y * y),
+    "ToIndex": _to_index,
+    "Trunc": _rounding(kp.trunc),
+}
+
+for _name, _body in _BODIES.items():
+    kp.elementwise(_name)(_body)
+
+
+def _add_all(i: kp.Value, addends: list[kp.Input]) -> kp.Value:
+    return functools.reduce(operator.add, (x[i] for x in addends))
+
+
+@kp.plan("AddN")
+def add_n(plan: kp.Plan, tensors: list[kp.Array], *, out: kr.Meta) -> kp.Array:
+    """Add a few at a time, so that any number of inputs needs few bindings and few programs."""
+    partial = kr.Meta(out.shape, kr.float32) if out.dtype == kr.float16 else out
+    while len(tensors) > _ADDENDS_PER_LAUNCH:
+        total = plan.map(_add_all, partial, tensors[:_ADDENDS_PER_LAUNCH])
+        tensors = [total, *tensors[_ADDENDS_PER_LAUNCH:]]
+    return tensors[0] if len(tensors) == 1 else plan.map(_add_all, out, tensors)

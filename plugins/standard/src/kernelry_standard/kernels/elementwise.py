@@ -179,9 +179,8 @@ def _declare(name: str, rules: tuple[Rule | None, ...]) -> None:
     needs = [list(inspect.signature(rule).parameters)[1:] if rule else [] for rule in rules]
 
     @kr.gradient(name)
-    def gradient(
-        call: kr.KernelCall, *inputs: kr.Tensor, output: kr.Tensor
-    ) -> dict[str, Pullback | None]:
+    def gradient(call: kr.KernelCall, *tensors: kr.Tensor) -> dict[str, Pullback | None]:
+        *inputs, output = tensors
         known = {"y": output, **call.attrs, **dict(zip(call.inputs, inputs, strict=True))}
         return {
             input_name: rule and _pullback(rule, [known[need] for need in needed], x.meta)
