@@ -34,10 +34,8 @@ def predict(parameters: list[kr.Variable], images: kr.Tensor) -> kr.Tensor:
     return kr.reshape(x, (x.shape[0], -1)) @ weights + bias
 
 
-def cross_entropy(
-    parameters: list[kr.Variable], images: kr.Tensor, targets: kr.Tensor
-) -> kr.Tensor:
-    """The mean loss against one-hot targets."""
+def mean_loss(parameters: list[kr.Variable], images: kr.Tensor, targets: kr.Tensor) -> kr.Tensor:
+    """The cross-entropy against one-hot targets."""
     return kr.sum(kr.log_softmax(predict(parameters, images)) * targets) / -images.shape[0]
 
 
@@ -49,7 +47,7 @@ def train(images: np.ndarray, labels: np.ndarray, epochs: int, seed: int) -> lis
 
     @kr.jit
     def step(images: kr.Tensor, targets: kr.Tensor, rate: kr.Tensor) -> kr.Tensor:
-        loss, gradients = kr.value_and_grad(cross_entropy)(parameters, images, targets)
+        loss, gradients = kr.value_and_grad(mean_loss)(parameters, images, targets)
         for parameter, velocity, gradient in zip(parameters, velocities, gradients, strict=True):
             velocity.assign(MOMENTUM * velocity + gradient)
             parameter.assign(parameter - rate * velocity)

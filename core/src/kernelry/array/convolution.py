@@ -9,7 +9,6 @@ from kernelry.engine.dispatch import dispatch
 
 if TYPE_CHECKING:
     from kernelry.engine.tensor import Tensor
-
     from kernelry.specs.geometry import Padding, Sizes
 
 __all__ = [

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kernelry.engine.dispatch import dispatch
-
 from kernelry.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from kernelry.engine.tensor import Tensor
-
     from kernelry.specs.geometry import Sizes
 
 __all__ = ["crop_and_resize", "flip_left_right", "projective_transform", "resize", "rotate"]

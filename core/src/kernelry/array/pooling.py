@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 from kernelry.engine.dispatch import dispatch, dispatch_many
 
 if TYPE_CHECKING:
-    from kernelry.engine.tensor import Tensor
-
     from kernelry.array.convolution import Window
+    from kernelry.engine.tensor import Tensor
     from kernelry.specs.geometry import Sizes
 
 __all__ = ["avg_pool", "avg_pool3d", "max_pool", "max_pool3d", "max_pool_with_argmax"]
@@ -48,6 +47,7 @@ def max_pool_with_argmax(
     x: Tensor, filter_size: Sizes, *, include_batch_in_index: bool = False, **window: Unpack[Window]
 ) -> tuple[Tensor, Tensor]:
     """Return `max_pool`'s result and each maximum's flat index in its image, or in all of ``x``."""
-    attrs = _attrs(filter_size, window) | {"include_batch_in_index": include_batch_in_index}
+    attrs = _attrs(filter_size, window)
+    attrs |= {"include_batch_in_index": include_batch_in_index, "propagate_nan": True}
     maxima, indices = dispatch_many("MaxPoolWithArgmax", (x,), attrs)
     return maxima, indices

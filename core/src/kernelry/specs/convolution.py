@@ -145,7 +145,6 @@ def _declare_fused(name: str, *, depthwise: bool) -> None:
             for meta in (bias, weights)
         )
         check_epilogue(output, bias, weights, activation)
-        attrs |= {"activation": activation, "leakyrelu_alpha": leakyrelu_alpha}
         return Inferred(output, attrs=attrs, cast=cast, facts=geometry)
 
 

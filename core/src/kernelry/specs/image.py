@@ -69,12 +69,11 @@ def _declare_resize(name: str, gradient_name: str, *, nearest: bool) -> None:
         if align_corners and half_pixel_centers:
             raise InvalidArgumentError("set align_corners or half_pixel_centers, not both")
         size = per_axis("size", size, 2)
-        flags = {"align_corners": align_corners, "half_pixel_centers": half_pixel_centers}
         axes = tuple(
-            _resampling(old, new, nearest, **flags)
+            _resampling(old, new, nearest, align_corners, half_pixel_centers)
             for old, new in zip(images.shape[1:3], size, strict=True)
         )
-        return (images.shape[0], *size, images.shape[3]), {"size": size, **flags}, axes
+        return (images.shape[0], *size, images.shape[3]), {"size": size}, axes
 
     @spec(name=name)
     def resize(
@@ -135,7 +134,7 @@ def CropAndResize(
     dtype, cast = common_float(image=image, boxes=boxes)
     return Inferred(
         Meta((boxes.shape[0], *size, image.shape[3]), dtype),
-        attrs={"crop_size": size, "method": method, "extrapolation_value": extrapolation_value},
+        attrs={"crop_size": size},
         cast=cast,
         index_limits={"box_ind": image.shape[0]},
     )
@@ -169,7 +168,6 @@ def RotateWithOffset(
     if isinstance(fill_value, Sequence) and len(fill_value) == 3 and channels <= 4:
         fill_value = (*fill_value, _OPAQUE)[:channels]
     attrs = {
-        "radians": radians,
         "fill_value": _numbers("fill_value", fill_value, channels),
         "center": _numbers("center", center, 2),
     }
@@ -202,11 +200,5 @@ def Transform(
             f"transforms must be [1, 8] or [{batch}, 8], but has shape {transforms.shape}"
         )
     size = image.shape[1:3] if output_shape is None else per_axis("output_shape", output_shape, 2)
-    attrs = {
-        "interpolation": interpolation,
-        "fill_mode": fill_mode,
-        "fill_value": fill_value,
-        "output_shape": size,
-    }
     dtype, cast = common_float(image=image, transforms=transforms)
-    return Inferred(Meta((batch, *size, channels), dtype), attrs=attrs, cast=cast)
+    return Inferred(Meta((batch, *size, channels), dtype), attrs={"output_shape": size}, cast=cast)

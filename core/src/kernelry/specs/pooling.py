@@ -68,14 +68,15 @@ def _declare_argmax(name: str, layout: str) -> None:
         dilations: Sizes | None = 1,
         dim_rounding_mode: str | None = None,
         include_batch_in_index: bool = False,
+        propagate_nan: bool = False,
     ) -> Inferred:
         """Each window's maximum, and its flat index in the image, or in the whole of ``x``.
 
-        The first NaN wins, else the first of equals. A window of only padding has index -1.
+        The first of equals wins, and a window of only padding has index -1. NaN counts as -inf,
+        as in TensorFlow.js, unless ``propagate_nan`` makes it the maximum, as it is in MaxPool.
         """
         sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
         geometry, attrs = _geometry(x, filter_size, layout, sliding)
-        attrs["include_batch_in_index"] = include_batch_in_index
         dtype, cast = _ordered(x)
         outputs = Meta(geometry.output_shape, dtype), Meta(geometry.output_shape, np.dtype("int32"))
         return Inferred(outputs, attrs=attrs, cast=cast, facts=geometry)

@@ -61,6 +61,8 @@ def average_pool(call: kr.KernelCall, x: Array) -> Array:
 @kr.kernel("MaxPoolWithArgmax", "cpu")
 @kr.kernel("MaxPool3DWithArgmax", "cpu")
 def max_pool_with_argmax(call: kr.KernelCall, x: Array) -> tuple[Array, Array]:
+    if not call.attrs["propagate_nan"]:
+        x = np.fmax(x, x.dtype.type(lowest(x.dtype)))
     values, _, indices = winners(x, call.facts)
     if not call.attrs["include_batch_in_index"]:
         indices = np.where(indices < 0, -1, indices % max(1, math.prod(x.shape[1:])))

@@ -79,9 +79,14 @@ def pool(plan: kp.Plan, x: kp.Array, *, facts: kr.Geometry, out: kr.Meta) -> kp.
 @kp.kernel("MaxPoolWithArgmax")
 @kp.kernel("MaxPool3DWithArgmax")
 def max_pool_with_argmax(
-    i: kp.Value, x: kp.Input, *, facts: kr.Geometry, include_batch_in_index: bool
+    i: kp.Value,
+    x: kp.Input,
+    *,
+    facts: kr.Geometry,
+    include_batch_in_index: bool,
+    propagate_nan: bool,
 ) -> tuple[kp.Value, kp.Value]:
-    value, index, _ = winner(i, x, None, facts)
+    value, index, _ = winner(i, x, None, facts, propagate_nan)
     if include_batch_in_index:
         return value, index
     image = locate(i, facts.output_shape, facts).image

@@ -139,7 +139,13 @@ class Winner(NamedTuple):
     in_heights: kp.Value
 
 
-def winner(i: kp.Value, x: kp.Input, heights: kp.Input | None, geometry: kr.Geometry) -> Winner:
+def winner(
+    i: kp.Value,
+    x: kp.Input,
+    heights: kp.Input | None,
+    geometry: kr.Geometry,
+    propagate_nan: bool = True,
+) -> Winner:
     """Find the first NaN, or else the first maximum, of ``x + heights`` in window ``i``."""
     place = locate(i, geometry.output_shape, geometry)
     best = kp.var(MAXIMUM.identity(x.dtype), x.value_dtype)
@@ -147,6 +153,8 @@ def winner(i: kp.Value, x: kp.Input, heights: kp.Input | None, geometry: kr.Geom
     for tap, _ in taps(geometry, place.position):
         value = tap.read(x, place, geometry)
         height_index = tap.index * geometry.in_channels + place.channel
+        if value.is_float and not propagate_nan:
+            value = kp.where(kp.isnan(value), -math.inf, value)
         if heights is not None:
             value += heights[height_index]
         wins = (in_input < 0) | (value > best)

@@ -1,5 +1,7 @@
 """Gradients and composites: the pooling family."""
 
+import math
+
 import kernelry as kr
 from kernelry_standard.kernels.windows import Gradients, picked, window_attrs
 
@@ -15,8 +17,12 @@ def pool(call: kr.KernelCall, x: kr.Tensor, _: kr.Tensor) -> Gradients:
 @kr.gradient("MaxPoolWithArgmax")
 @kr.gradient("MaxPool3DWithArgmax")
 def max_pool_with_argmax(call: kr.KernelCall, x: kr.Tensor, _: object) -> Gradients:
-    backward = call.kernel.replace("WithArgmax", "Grad")
-    return {"x": lambda dy: kr.run_kernel(backward, [dy[0], x], window_attrs(call))}
+    def of_x(dy: tuple[kr.Tensor, ...]) -> kr.Tensor:
+        ranked = x if call.attrs["propagate_nan"] else kr.where(kr.isnan(x), -math.inf, x)
+        backward = call.kernel.replace("WithArgmax", "Grad")
+        return kr.run_kernel(backward, [dy[0], ranked], window_attrs(call))
+
+    return {"x": of_x}
 
 
 @kr.gradient("AvgPoolGrad")
@@ -30,7 +36,7 @@ def average_pool_gradient(call: kr.KernelCall, *_: kr.Tensor) -> Gradients:
 @kr.gradient("MaxPool3DGrad")
 def max_pool_gradient(call: kr.KernelCall, dy: kr.Tensor, x: kr.Tensor, *_: object) -> Gradients:
     def of_dy(ddx: kr.Tensor) -> kr.Tensor:
-        attrs = {**call.attrs, "include_batch_in_index": True}
+        attrs = {**call.attrs, "include_batch_in_index": True, "propagate_nan": True}
         return picked(ddx, kr.run_kernel(call.kernel.replace("Grad", "WithArgmax"), [x], attrs)[1])
 
     return {"dy": of_dy, "input": None, "output": None}
