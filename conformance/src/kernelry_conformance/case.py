@@ -1,0 +1,92 @@
+"""One kernel call with what it must give, whether it comes from a reference or from a file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from kernelry_conformance.comparison import VALUES, Tolerances
+from kernelry_conformance.draws import Array
+
+Leaf = TypeVar("Leaf")
+Other = TypeVar("Other")
+
+
+@dataclass(frozen=True)
+class Inputs(Generic[Leaf]):
+    """A kernel's inputs, as a list or by name. Each is a leaf, a list of leaves, or None."""
+
+    tree: Sequence[Any] | Mapping[str, Any]
+
+    def leaves(self) -> dict[str, Leaf]:
+        """Every leaf under its label: its name or position, as in "x", "0" or "splits[1]"."""
+        found: dict[str, Leaf] = {}
+        self.map(found.setdefault)
+        return found
+
+    def arguments(self) -> list[Any]:
+        """The inputs in order, to pass by position."""
+        return list(self.tree.values() if isinstance(self.tree, Mapping) else self.tree)
+
+    def map(self, change: Callable[[str, Leaf], Other]) -> Inputs[Other]:
+        """The same structure with `change(label, leaf)` in place of each leaf."""
+
+        def visit(label: str, entry: Any) -> Any:
+            if isinstance(entry, list):
+                return [change(f"{label}[{place}]", leaf) for place, leaf in enumerate(entry)]
+            return None if entry is None else change(label, entry)
+
+        if isinstance(self.tree, Mapping):
+            return Inputs({name: visit(name, entry) for name, entry in self.tree.items()})
+        return Inputs([visit(str(place), entry) for place, entry in enumerate(self.tree)])
+
+    def replace(self, leaves: Mapping[str, Leaf]) -> Inputs[Leaf]:
+        """The same inputs with the labelled leaves swapped."""
+        return self.map(leaves.get)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """An expected array, of which only the `checked` elements are known when that is given."""
+
+    array: Array
+    checked: Array | None = None
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """What pulling `dy` back must give, by input label.
+
+    `dy` holds one array for each output. For the second order, the first gradients are pulled
+    back along `directions`, which must give `second` for the inputs and `second_dy` for `dy`.
+    """
+
+    dy: Sequence[Array]
+    first: Mapping[str, Expected]
+    tolerances: Tolerances
+    directions: Mapping[str, Array] = field(default_factory=dict)
+    second: Mapping[str, Expected] = field(default_factory=dict)
+    second_dy: Mapping[int, Expected] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A call and its result. With `outputs` None, the call must be refused."""
+
+    kernel: str
+    inputs: Inputs[Array]
+    attrs: Mapping[str, Any]
+    outputs: Sequence[Array] | None
+    tolerances: Tolerances = field(default_factory=lambda: VALUES)
+    gradients: Gradients | None = None
+
+    def __str__(self) -> str:
+        inputs = [
+            f"{label}: {array.dtype}{list(array.shape)}"
+            for label, array in self.inputs.leaves().items()
+        ]
+        if len(inputs) > 6:
+            inputs[4:] = [f"and {len(inputs) - 4} more"]
+        attrs = [f"{name}={value!r}" for name, value in self.attrs.items()]
+        return f"{self.kernel}({', '.join(inputs + attrs)})"

@@ -1,0 +1,98 @@
+"""`kernelry conform`."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import kernelry as kr
+
+
+def conform(
+    backends: Annotated[
+        list[str], typer.Argument(metavar="BACKEND...", help="The backends to test.")
+    ],
+    kernel: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Test only this kernel or check. May be repeated."),
+    ] = None,
+    cases: Annotated[
+        Path | None,
+        typer.Option(help="Run the cases in this .jsonl file or folder in place of the kit's."),
+    ] = None,
+    case: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Run only this case, as a failure names it.")
+    ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="A few cases a kernel, with first gradients.")
+    ] = False,
+    seed: Annotated[int, typer.Option(help="Seeds the inputs.")] = 0,
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="An option of the backend. May be repeated."),
+    ] = None,
+    known_failure: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A kernel that must fail. May be repeated."),
+    ] = None,
+    fallback: Annotated[
+        bool | None,
+        typer.Option(
+            help="Whether a kernel may be missing or left to the host. "
+            "By default it may, unless KERNELRY_FALLBACK=error.",
+            show_default=False,
+        ),
+    ] = None,
+    isolate: Annotated[bool, typer.Option(help="Run the backend in a worker process.")] = True,
+    jobs: Annotated[int, typer.Option(help="The number of worker processes.")] = 1,
+    timeout: Annotated[float, typer.Option(help="Seconds until a case counts as hung.")] = 60.0,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON.")
+    ] = None,
+    html_file: Annotated[
+        Path | None, typer.Option("--html", metavar="FILE", help="Write the report as a page.")
+    ] = None,
+) -> None:
+    """Check backends against independent references. Exits with 1 on any failure."""
+    # Every `kernelry` command imports this module, so the kit itself is imported late.
+    from kernelry_conformance.page import render_page
+    from kernelry_conformance.plan import Plan, Settings, parse_options
+    from kernelry_conformance.progress import run_with_progress
+    from kernelry_conformance.summary import summarise
+
+    settings = Settings(
+        kernels=kernel or (),
+        cases=cases,
+        case=case,
+        quick=quick,
+        seed=seed,
+        options=parse_options(option or []),
+        known_failures=known_failure or (),
+        fallback=os.environ.get("KERNELRY_FALLBACK") != "error" if fallback is None else fallback,
+        isolate=isolate,
+        jobs=jobs,
+        timeout=timeout,
+    )
+    plan = Plan(settings)
+    for file in (json_file, html_file):
+        # A path that cannot be written should not cost a whole run.
+        _write(file, lambda: "")
+    report = run_with_progress(plan, backends)
+    _write(json_file, lambda: json.dumps(report.as_json(), indent=1) + "\n")
+    _write(html_file, lambda: render_page(report))
+    typer.echo(summarise(report))
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def _write(file: Path | None, content: Callable[[], str]) -> None:
+    if file is None:
+        return
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(content(), encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise kr.InvalidArgumentError(f"cannot write {file}: {error.strerror}") from None

@@ -1,0 +1,91 @@
+"""Turns a recipe into a case: draws its inputs and asks the reference for the answers."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import kernelry as kr
+from kernelry.dtypes import as_dtype, kind_of
+from kernelry_conformance.case import Case, Inputs
+from kernelry_conformance.comparison import GRADIENTS, VALUES, widened
+from kernelry_conformance.differences import Differences
+from kernelry_conformance.draws import Array, Draw, DType
+from kernelry_conformance.kit import Recipe, Reference
+
+
+def draw_case(
+    kernel: str, recipe: Recipe, dtype: DType, random: np.random.Generator, order: int
+) -> Case:
+    """The recipe in one dtype, with its derivatives up to `order` where it has them."""
+    names = [each.name for each in kr.get_spec(kernel).inputs]
+    if len(recipe.inputs) > len(names):
+        raise kr.InvalidArgumentError(
+            f"a case gives {len(recipe.inputs)} inputs, but those of {kernel} are {names}"
+        )
+    inputs = Inputs[Any](dict(zip(names, recipe.inputs, strict=False))).map(
+        lambda _, leaf: leaf.sample(random, dtype) if isinstance(leaf, Draw) else np.asarray(leaf)
+    )
+    if recipe.reference is None:
+        return Case(kernel, inputs, recipe.attrs, None)
+    # References meet NaN and overflow on purpose.
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        case = _with_outputs(Case(kernel, inputs, recipe.attrs, None), recipe, recipe.reference)
+        return _with_gradients(case, recipe, recipe.reference, random, order)
+
+
+def _evaluate(reference: Reference, inputs: Inputs[Array], attrs: Mapping[str, Any]) -> list[Array]:
+    result = reference(*inputs.map(lambda _, array: widened(array)).arguments(), **attrs)
+    return [np.asarray(each) for each in (result if isinstance(result, tuple | list) else [result])]
+
+
+def _with_outputs(case: Case, recipe: Recipe, reference: Reference) -> Case:
+    results = _evaluate(reference, case.inputs, case.attrs)
+    given = [array.dtype for array in case.inputs.leaves().values()]
+    stated = recipe.options.get("returns") or [None] * len(results)
+    outputs = [
+        result.astype(_implied_dtype(result.dtype, given) if dtype is None else as_dtype(dtype))
+        for result, dtype in zip(results, stated, strict=True)
+    ]
+    tolerances = {**VALUES, **recipe.options.get("tolerance", {})}
+    return replace(case, outputs=outputs, tolerances=tolerances)
+
+
+def _implied_dtype(result: DType, inputs: list[DType]) -> DType:
+    """The dtype for which the reference's wide result stands."""
+    if result == np.int64 and result not in inputs:
+        return np.dtype(np.int32)
+    if result not in (np.float64, np.complex128):
+        return result
+    floats = {np.empty(0, dtype).real.dtype for dtype in inputs if kind_of(dtype) in "fc"}
+    real = max(floats, key=lambda dtype: dtype.itemsize, default=np.dtype(np.float32))
+    return real if result == np.float64 else np.promote_types(real, np.complex64)
+
+
+def _with_gradients(
+    case: Case, recipe: Recipe, reference: Reference, random: np.random.Generator, order: int
+) -> Case:
+    wanted = recipe.options.get("gradient", True)
+    outputs = case.outputs or []
+    point = {
+        label: array
+        for label, array in case.inputs.leaves().items()
+        if kind_of(array.dtype) == "f"
+        and (wanted if isinstance(wanted, bool) else label.partition("[")[0] in wanted)
+    }
+    if not point or not any(kind_of(output.dtype) == "f" for output in outputs):
+        return case
+    differences = Differences(
+        lambda moved: _evaluate(reference, case.inputs.replace(moved), case.attrs),
+        point,
+        outputs,
+        random,
+    )
+    gradients = differences.first_order(GRADIENTS)
+    if order > 1 and recipe.options.get("second_gradient", True):
+        gradients = differences.second_order(gradients)
+    return replace(case, gradients=gradients)

@@ -1,0 +1,110 @@
+"""Inputs of cases. They are described here and drawn from the run's seed only when needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from kernelry.dtypes import kind_of
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """An input that is made when its case runs.
+
+    Without a dtype of its own it takes each of its case's dtypes in turn.
+    """
+
+    make: Callable[[np.random.Generator, DType], ArrayLike]
+    dtype: DType | None = None
+
+    def astype(self, dtype: DTypeLike) -> Draw:
+        """The same input, held to one dtype."""
+        return replace(self, dtype=np.dtype(dtype))
+
+    def then(self, change: Callable[[Array], ArrayLike]) -> Draw:
+        """The same input after `change`, such as `np.sort`."""
+        return replace(self, make=lambda random, dtype: change(self.sample(random, dtype)))
+
+    def sample(self, random: np.random.Generator, dtype: DType) -> Array:
+        """The values, in the draw's own dtype if it has one and otherwise in `dtype`."""
+        if self.dtype is not None:
+            dtype = self.dtype
+        with np.errstate(all="ignore"):
+            return np.asarray(self.make(random, dtype)).astype(dtype, order="C")
+
+
+def normal(*shape: int, scale: float = 1.0) -> Draw:
+    """Values of both signs around zero; small whole numbers in an integer dtype."""
+
+    def make(random: np.random.Generator, dtype: DType) -> ArrayLike:
+        kind = kind_of(dtype)
+        if kind in "biu":
+            low, high = {"b": (0, 2), "i": (-9, 10), "u": (0, 10)}[kind]
+            return random.integers(low, high, shape)
+        real = random.normal(0, scale, shape)
+        return real + 1j * random.normal(0, scale, shape) if kind == "c" else real
+
+    return Draw(make)
+
+
+def uniform(*shape: int, low: float = 0.0, high: float = 1.0) -> Draw:
+    """Values from `low` up to `high`."""
+    return Draw(lambda random, _: random.uniform(low, high, shape))
+
+
+def distinct(*shape: int) -> Draw:
+    """Shuffled values with no ties, as far as the dtype has room, and no zero among floats."""
+
+    def make(random: np.random.Generator, dtype: DType) -> ArrayLike:
+        size = int(np.prod(shape))
+        ranks = random.permutation(size).reshape(shape)
+        kind = kind_of(dtype)
+        if kind in "bu":
+            return ranks
+        return ranks - size // 2 if kind == "i" else (ranks - size // 2 + 0.5) * 4 / max(size, 1)
+
+    return Draw(make)
+
+
+def indices(*shape: int, below: int, low: int = 0) -> Draw:
+    """int32 values from `low` up to but not including `below`."""
+    return Draw(lambda random, _: random.integers(low, below, shape), np.dtype(np.int32))
+
+
+def values(numbers: ArrayLike) -> Draw:
+    """These very numbers, in each of the case's dtypes."""
+    return Draw(lambda _, __: numbers)
+
+
+def extremes(*shape: int) -> Draw:
+    """The awkward values of a dtype, as a vector or, given a shape, scattered over it.
+
+    Floats get NaN, the infinities and both zeros. Integers get their limits, and numbers that
+    float32 cannot hold.
+    """
+
+    def make(random: np.random.Generator, dtype: DType) -> ArrayLike:
+        awkward = _awkward_values(dtype)
+        return random.choice(awkward, shape) if shape else awkward
+
+    return Draw(make)
+
+
+def _awkward_values(dtype: DType) -> Array:
+    kind = kind_of(dtype)
+    if kind == "b":
+        return np.array([False, True])
+    if kind in "fc":
+        return np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, -2.5])
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    wanted = [low, low + 1, -(2**24) - 1, -7, -1, 0, 1, 2, 7, 2**24 + 1, high - 1, high]
+    return np.array(sorted({number for number in wanted if low <= number <= high}), dtype)

@@ -1,0 +1,132 @@
+"""What the `kernelry_conformance(kit)` hook is given: the means to add references and cases."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypedDict, Unpack
+
+from numpy.typing import DTypeLike
+
+import kernelry as kr
+from kernelry_conformance import comparison, draws
+
+Reference = Callable[..., Any]
+_FLOATS = ("float32", "float16", "float64")
+
+
+class Options(TypedDict, total=False):
+    """How cases are run. `Kit.kernel` sets these for a kernel, and `Cases.using` for some cases."""
+
+    dtypes: Sequence[DTypeLike]
+    """The dtypes that drawn inputs take in turn: float32, float16 and float64 by default.
+
+    The first is always run, and the others where the backend has them.
+    """
+    tolerance: comparison.Tolerances
+    """`{dtype name: (relative, absolute)}` in place of the defaults, or `kit.EXACT`."""
+    gradient: bool | Sequence[str]
+    """The inputs to differentiate. True, the default, means all the floating-point ones."""
+    second_gradient: bool
+    """Whether the gradient can be differentiated again, as it must by default."""
+    returns: Sequence[DTypeLike | None]
+    """The dtype of each output. None, the default, follows the reference and the inputs."""
+    quick: bool
+    """Whether `--quick` runs the case. By default it runs a kernel's first case alone."""
+    may_fall_back: bool
+    """Whether the kernel may run on the host even under `--no-fallback`."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A case before its inputs are drawn. Without a reference, the call must be refused."""
+
+    inputs: tuple[Any, ...]
+    attrs: Mapping[str, Any]
+    reference: Reference | None
+    options: Options
+
+    @property
+    def dtypes(self) -> Sequence[DTypeLike]:
+        """The dtypes in which the case runs."""
+        dtypes = self.options.get("dtypes", _FLOATS)
+        return dtypes if self.reference else dtypes[:1]
+
+
+@dataclass(frozen=True)
+class Cases:
+    """Adds cases for one kernel. Every method returns something to chain the next call on."""
+
+    _recipes: list[Recipe]
+    _reference: Reference
+    _options: Options
+
+    def add(self, /, *inputs: Any, **attrs: Any) -> Self:
+        """Add a call, whose inputs are in the spec's order.
+
+        An input is a draw such as `kit.normal(3, 5)`, a NumPy array, a list of those, or None.
+        """
+        self._recipes.append(Recipe(inputs, attrs, self._reference, self._options))
+        return self
+
+    def refuses(self, /, *inputs: Any, **attrs: Any) -> Self:
+        """Add a call that must raise a `KernelryError`."""
+        self._recipes.append(Recipe(inputs, attrs, None, self._options))
+        return self
+
+    def using(self, **options: Unpack[Options]) -> Cases:
+        """A way to add cases of the same kernel with other options."""
+        if unknown := set(options) - set(Options.__annotations__):
+            raise kr.InvalidArgumentError(
+                f"unknown case options {sorted(unknown)}; "
+                f"expected some of {list(Options.__annotations__)}"
+            )
+        return Cases(self._recipes, self._reference, self._options | options)
+
+
+@dataclass
+class Kit:
+    """The cases of every kernel. All that a hook needs is here, so it need import nothing.
+
+    >>> import numpy as np
+    >>> kit = Kit()
+    >>> cases = kit.kernel("Swish", lambda x, beta=1.0: x / (1 + np.exp(-beta * x)))
+    >>> _ = cases.add(kit.normal(3, 5)).add(kit.normal(257), beta=2.0)
+    >>> _ = cases.using(gradient=False).add(kit.extremes())
+    >>> len(kit.recipes["Swish"])
+    3
+    """
+
+    recipes: dict[str, list[Recipe]] = field(default_factory=dict)
+
+    FLOATS = _FLOATS
+    INTEGERS = ("int32", "int8", "int16", "int64", "uint8", "uint16", "uint32", "uint64")
+    COMPLEX = ("complex64", "complex128")
+    REALS = (*FLOATS, *INTEGERS)
+    NUMBERS = (*REALS, *COMPLEX)
+    ALL_DTYPES = (*NUMBERS, "bool")
+    EXACT = comparison.EXACT
+
+    normal = staticmethod(draws.normal)
+    uniform = staticmethod(draws.uniform)
+    distinct = staticmethod(draws.distinct)
+    indices = staticmethod(draws.indices)
+    values = staticmethod(draws.values)
+    extremes = staticmethod(draws.extremes)
+
+    def kernel(self, name: str, reference: Reference, **options: Unpack[Options]) -> Cases:
+        """Start adding cases that hold the kernel `name` to `reference`.
+
+        The reference gets a case's inputs in order as NumPy arrays, with floats widened to
+        float64, and its attributes by name. It returns an array, or a tuple of them. A float64
+        result stands for the inputs' float dtype, and an int64 result for int32, unless an
+        input is int64. Gradients are checked against finite differences of the reference.
+        """
+        return Cases(self.recipes.setdefault(name, []), reference, {}).using(**options)
+
+
+def installed_kit() -> Kit:
+    """A kit with the cases of every installed plugin, the standard kernels' among them."""
+    kit = Kit()
+    kr.call_hook("kernelry_conformance", kit=kit)
+    return kit

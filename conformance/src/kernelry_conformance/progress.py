@@ -1,0 +1,38 @@
+"""Shows a run as it goes: a progress bar on a terminal, and each failure as it is found."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from kernelry_conformance.plan import Plan
+from kernelry_conformance.results import KernelResult, Report
+from kernelry_conformance.runner import run_plan
+from kernelry_conformance.summary import describe_failure
+
+
+def run_with_progress(plan: Plan, backends: Sequence[str]) -> Report:
+    """Run a plan, printing what fails."""
+    console = Console(stderr=True)
+    bar = Progress(
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task("starting", total=len(plan.names) * len(set(backends)))
+
+    def show(backend: str, result: KernelResult) -> None:
+        if not result.passed:
+            print(describe_failure(backend, result), flush=True)
+        bar.update(task, advance=1, description=f"{backend}: {result.name}")
+
+    with bar:
+        return run_plan(plan, backends, show)

@@ -1,0 +1,93 @@
+"""The kit's kernels as pytest's collectors and items."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+import kernelry as kr
+from kernelry_conformance.plan import Plan, Settings, parse_options
+from kernelry_conformance.runner import Runner
+
+_VERDICT = "something-ran-on-the-backend"
+
+
+class BackendTests(pytest.Collector):
+    """The kit on one backend. Its tests share one worker process."""
+
+    runner: Runner
+
+    def __init__(self, *, backend: str, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._backend = backend
+
+    def collect(self) -> Iterator[pytest.Item]:
+        option = self.config.getoption
+        try:
+            settings = Settings(
+                kernels=option("kernelry_kernel"),
+                cases=option("kernelry_cases"),
+                quick=option("kernelry_quick"),
+                seed=option("kernelry_seed"),
+                options=parse_options(option("kernelry_option")),
+                known_failures=option("kernelry_known_failure"),
+                fallback=not option("kernelry_no_fallback"),
+                isolate=not option("kernelry_no_isolate"),
+                timeout=option("kernelry_timeout"),
+            )
+            self.plan = Plan(settings)
+        except kr.KernelryError as error:
+            raise self.CollectError(str(error)) from None
+        for name in self.plan.names:
+            yield KernelTest.from_parent(self, name=name)
+        yield VerdictTest.from_parent(self, name=_VERDICT)
+
+    def setup(self) -> None:
+        self.runner = Runner(self.plan, self._backend)
+        self.addfinalizer(self.runner.close)
+
+
+class _Test(pytest.Item):
+    def reportinfo(self) -> tuple[Path, None, str]:
+        return self.path, None, self.nodeid
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, pytest.fail.Exception):
+            return str(excinfo.value)
+        return super().repr_failure(excinfo, style)
+
+    def _started(self) -> BackendTests:
+        assert isinstance(self.parent, BackendTests)
+        if not self.parent.runner.start():
+            pytest.fail(self.parent.runner.result.error)
+        return self.parent
+
+
+class KernelTest(_Test):
+    """One kernel. It is skipped, not passed, when the backend leaves it to the host."""
+
+    def runtest(self) -> None:
+        result = self._started().runner.run(self.name)
+        self.user_properties.append(("status", result.status))
+        if not result.passed:
+            pytest.fail(f"{self.name}: {result.explanation()}")
+        if result.known_failure:
+            pytest.xfail(result.failures[0].message)
+        if result.status in ("fallback", "unsupported"):
+            pytest.skip(f"{self.name}: {result.status}")
+
+
+class VerdictTest(_Test):
+    """Fails a run in which every kernel was skipped."""
+
+    def runtest(self) -> None:
+        tests = self._started()
+        results = tests.runner.result.kernels
+        # Under -k or xdist, this process may have been given none of the kernels so far.
+        kernels = tests.plan.kernels or tests.plan.checks
+        ordered = sorted(kernels, key=lambda name: name not in results)
+        if not any((results.get(name) or tests.runner.run(name)).tested for name in ordered):
+            pytest.fail("nothing was tested: no case passed on the backend itself")

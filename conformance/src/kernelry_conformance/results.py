@@ -1,0 +1,139 @@
+"""What a run found, from one case up to the whole report."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
+
+REPORT_VERSION = 1
+
+Status = Literal["native", "portable", "composite", "fallback", "unsupported", "failed"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+# A refusal is the spec's work, so it says nothing of how the backend runs the kernel.
+Ending = Status | Literal["refused"]
+OWN: tuple[Status, ...] = ("native", "portable", "composite")
+
+
+class Outcome(NamedTuple):
+    """How one case went. `foreign` says that it used a dtype that the backend lacks."""
+
+    status: Ending
+    detail: str = ""
+    foreign: bool = False
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A case that failed, and the command that runs it again."""
+
+    case: str
+    call: str
+    message: str
+    command: str
+
+    def __str__(self) -> str:
+        heading = f"case {self.case}: {self.call}" if self.call else self.case
+        return f"{heading}\n{self.message}\nrepeat: {self.command}"
+
+
+@dataclass
+class KernelResult:
+    """All the cases of one kernel, or one check of the backend itself.
+
+    Attributes:
+        status: "failed" if any case failed, and otherwise the furthest from native that a case
+            ran, leaving aside dtypes that the backend lacks.
+        cases: How many cases ended in each status.
+        may_fall_back: Whether the kernel is one that no backend is expected to run itself.
+        known_failure: Whether the kernel was declared to fail.
+        note: Why the kernel fell back or is unsupported.
+        tolerances: The loosest (relative, absolute) tolerance used for each dtype's values.
+    """
+
+    name: str
+    status: Status = "unsupported"
+    cases: dict[Ending, int] = field(default_factory=dict)
+    failures: list[Failure] = field(default_factory=list)
+    may_fall_back: bool = False
+    known_failure: bool = False
+    note: str = ""
+    tolerances: dict[str, tuple[float, float]] = field(default_factory=dict)
+    seconds: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        """Whether the kernel did as declared. A known failure must fail."""
+        return bool(self.failures) == self.known_failure
+
+    @property
+    def tested(self) -> bool:
+        """Whether some case ran where the kernel is meant to run."""
+        counted = (*OWN, "fallback") if self.may_fall_back else OWN
+        return any(status in counted for status in self.cases) or set(self.cases) == {"refused"}
+
+    def explanation(self, most: int = 3) -> str:
+        """The failures in words, up to `most` of them."""
+        if self.known_failure and not self.failures:
+            return "it is declared a known failure, but no case failed; take it off the list"
+        lines = [str(failure) for failure in self.failures[:most]]
+        if len(self.failures) > most:
+            lines.append(f"and {len(self.failures) - most} more failed cases")
+        return "\n".join(lines)
+
+
+@dataclass
+class BackendResult:
+    """A run on one backend. `error` says why it could not be tested, if it could not."""
+
+    name: str
+    device: str = ""
+    kernels: dict[str, KernelResult] = field(default_factory=dict)
+    checks: dict[str, KernelResult] = field(default_factory=dict)
+    error: str = ""
+    isolated: bool = True
+
+    @property
+    def results(self) -> list[KernelResult]:
+        """The kernels, and then the checks of the backend."""
+        return [*self.kernels.values(), *self.checks.values()]
+
+    @property
+    def counts(self) -> dict[Status, int]:
+        """How many kernels have each status."""
+        counted = Counter(result.status for result in self.kernels.values())
+        return {status: counted[status] for status in STATUSES}
+
+    @property
+    def problem(self) -> str:
+        """Why the run fails, or nothing if it passes."""
+        if self.error:
+            return self.error
+        if failed := [result.name for result in self.results if not result.passed]:
+            more = f" and {len(failed) - 12} more" if len(failed) > 12 else ""
+            return f"failed: {', '.join(failed[:12])}{more}"
+        if not any(result.tested for result in (self.kernels or self.checks).values()):
+            return "nothing was tested: no case passed on the backend itself"
+        return ""
+
+
+@dataclass
+class Report:
+    """A whole run. `without_cases` lists the registered kernels that it had no cases for."""
+
+    backends: dict[str, BackendResult]
+    seed: int
+    quick: bool
+    without_cases: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        """Whether every backend passed."""
+        return bool(self.backends) and not any(each.problem for each in self.backends.values())
+
+    def as_json(self) -> dict[str, Any]:
+        """The report as `--json` writes it."""
+        content = {"version": REPORT_VERSION, "passed": self.passed, **asdict(self)}
+        for name, backend in self.backends.items():
+            content["backends"][name] |= {"problem": backend.problem, "counts": backend.counts}
+        return content

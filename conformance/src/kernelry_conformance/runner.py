@@ -1,0 +1,199 @@
+"""Takes a plan's cases to a backend and gathers the results."""
+
+from __future__ import annotations
+
+import queue
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from typing import Any
+
+import kernelry as kr
+from kernelry.dtypes import dtype_name
+from kernelry_conformance.case import Case
+from kernelry_conformance.checking import describe_error
+from kernelry_conformance.kit import Kit
+from kernelry_conformance.plan import Plan, Planned, Settings
+from kernelry_conformance.results import (
+    STATUSES,
+    BackendResult,
+    Failure,
+    KernelResult,
+    Outcome,
+    Report,
+)
+from kernelry_conformance.session import Device
+from kernelry_conformance.worker import InProcess, Worker, WorkerError, pack_registrations
+
+Progress = Callable[[str, KernelResult], object]
+
+
+def conform(*backends: str, kit: Kit | None = None, **settings: Any) -> Report:
+    """Run the kit on backends, as `kernelry conform` does. The keywords are those of `Settings`.
+
+    `kit` holds the cases to run, by default those of `installed_kit()`.
+
+    >>> report = conform("cpu", kernels=["Sqrt"], quick=True)
+    >>> report.passed, report.backends["cpu"].kernels["Sqrt"].status
+    (True, 'native')
+    """
+    return run_plan(Plan(Settings(**settings), kit), backends)
+
+
+def run_plan(plan: Plan, backends: Any, progress: Progress | None = None) -> Report:
+    """Run a plan on each backend, telling `progress(backend, result)` of each finished kernel."""
+    registered = [config.name for config in kr.backends()]
+    if unknown := [name for name in backends if name not in registered]:
+        raise kr.RegistryError(
+            f"no backend is named {unknown[0]!r}; registered: {', '.join(registered)}. "
+            "`kernelry doctor` shows the plugins that were found"
+        )
+    results = {}
+    for backend in dict.fromkeys(backends):
+        with closing(Runner(plan, backend)) as runner:
+            results[backend] = runner.run_all(progress)
+    return Report(results, plan.settings.seed, plan.settings.quick, plan.without_cases)
+
+
+class Runner:
+    """Runs a plan's kernels on one backend, in long-lived workers."""
+
+    def __init__(self, plan: Plan, backend: str) -> None:
+        self._plan, self._backend, settings = plan, backend, plan.settings
+        registrations = pack_registrations() if settings.isolate else None
+        self._workers: list[Worker | InProcess] = (
+            [InProcess(backend, settings.options)]
+            if registrations is None
+            else [
+                Worker(backend, settings.options, registrations, settings.timeout)
+                for _ in range(settings.jobs)
+            ]
+        )
+        self._idle: queue.LifoQueue[Worker | InProcess] = queue.LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._device: Device | None = None
+        self._closed = False
+        self.result = BackendResult(backend, isolated=registrations is not None)
+
+    def start(self) -> bool:
+        """Start the backend, once. If it does not start, `result.error` says why."""
+        if self._device is None and not self.result.error:
+            try:
+                with self._worker() as worker:
+                    self._device = device = worker.call("device")
+                self.result.device = device.name
+            except kr.KernelryError as error:
+                self.result.error = f"the backend does not start: {error}"
+        return not self.result.error
+
+    def run_all(self, progress: Progress | None = None) -> BackendResult:
+        """Run everything in the plan."""
+        if not self.start():
+            return self.result
+        pool = ThreadPoolExecutor(len(self._workers))
+        try:
+            each = pool.map if len(self._workers) > 1 else map
+            for result in each(self._run, self._plan.names):
+                self._record(result)
+                if progress:
+                    progress(self._backend, result)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        return self.result
+
+    def run(self, name: str) -> KernelResult:
+        """Run one kernel or check on the started backend."""
+        return self._record(self._run(name))
+
+    def close(self) -> None:
+        """End the workers."""
+        self._closed = True
+        for worker in self._workers:
+            worker.close()
+
+    def _record(self, result: KernelResult) -> KernelResult:
+        table = self.result.kernels if result.name in self._plan.kernels else self.result.checks
+        table[result.name] = result
+        return result
+
+    @contextmanager
+    def _worker(self) -> Iterator[Worker | InProcess]:
+        worker = self._idle.get()
+        try:
+            yield worker
+        finally:
+            self._idle.put(worker)
+
+    def _run(self, name: str) -> KernelResult:
+        result = KernelResult(
+            name,
+            may_fall_back=self._plan.may_fall_back(name),
+            known_failure=name in self._plan.settings.known_failures,
+        )
+        started = time.perf_counter()
+        with self._worker() as worker:
+            if name in self._plan.kernels:
+                outcomes = list(self._run_cases(worker, result))
+            else:
+                outcomes = [self._run_check(worker, result)]
+        result.seconds = round(time.perf_counter() - started, 3)
+        _summarise(result, outcomes)
+        return result
+
+    def _run_check(self, worker: Worker | InProcess, result: KernelResult) -> Outcome:
+        try:
+            outcome: Outcome = worker.call("check_backend", result.name)
+        except WorkerError as error:
+            outcome = Outcome("failed", str(error))
+        if outcome.status == "failed":
+            command = self._plan.settings.command(self._backend, result.name)
+            result.failures.append(Failure(result.name, "", outcome.detail, command))
+        return outcome
+
+    def _run_cases(self, worker: Worker | InProcess, result: KernelResult) -> Iterator[Outcome]:
+        settings = self._plan.settings
+        fallback_fails = not (settings.fallback or result.may_fall_back)
+        for planned in filter(self._applies, self._plan.kernels[result.name]):
+            case, lost = None, False
+            try:
+                case = planned.make()
+                _note_tolerances(result, case)
+                outcome = worker.call("check_case", case, fallback_fails)
+            except WorkerError as error:
+                outcome, lost = Outcome("failed", str(error)), True
+            except Exception as error:
+                outcome = Outcome("failed", f"making the case {describe_error(error)}")
+            if outcome.status == "failed":
+                command = settings.command(self._backend, result.name, planned.name)
+                call = "" if case is None else str(case)
+                result.failures.append(Failure(planned.name, call, outcome.detail, command))
+            yield outcome
+            if lost or self._closed:
+                return
+
+    def _applies(self, planned: Planned) -> bool:
+        assert self._device is not None
+        return planned.needs is None or planned.needs in self._device.dtypes
+
+
+def _note_tolerances(result: KernelResult, case: Case) -> None:
+    for name in {dtype_name(output.dtype) for output in case.outputs or []} & set(case.tolerances):
+        earlier = result.tolerances.get(name, (0.0, 0.0))
+        relative, absolute = map(max, earlier, case.tolerances[name])
+        result.tolerances[name] = relative, absolute
+
+
+def _summarise(result: KernelResult, outcomes: list[Outcome]) -> None:
+    result.cases = dict(Counter(outcome.status for outcome in outcomes))
+    ran = [outcome for outcome in outcomes if outcome.status != "refused"]
+    deciding = [each for each in ran if not each.foreign or each.status == "failed"] or ran
+    if deciding:
+        furthest = max(deciding, key=lambda outcome: STATUSES.index(outcome.status))
+        result.status = furthest.status
+        result.note = "" if result.failures else furthest.detail
+        result.may_fall_back |= all(outcome.foreign for outcome in ran)
+    elif outcomes:
+        result.status, result.note = "native", "only refusals were tested"

@@ -1,0 +1,229 @@
+"""Kernels of one input that work element by element, selection and casts."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelry_conformance.draws import Array, extremes, normal, uniform, values
+from kernelry_conformance.kit import Cases, Kit, Reference
+from kernelry_conformance.standard.sizes import BOOL, EMPTY, EVERY_RANK, FLOAT32, INT32, TILE_EDGES
+
+_MAGNITUDES = [1e-30, 1e-8, 1e-4, 0.01, 0.3, 0.9, 1.5, 10, 44, 80, 95, 3000, 1e10, 1e30]
+# Absolute error is allowed only where a GPU may flush a denormal.
+RELATIVE = {"float32": (1e-4, 1e-37), "float64": (1e-9, 1e-300)}
+
+
+def sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
+def elu(x: Array) -> Array:
+    return np.where(x > 0, x, np.expm1(x))
+
+
+def leaky_relu(x: Array, alpha: float | Array = 0.2) -> Array:
+    return np.where(x > 0, x, alpha * x)
+
+
+def _selu(x: Array) -> Array:
+    return 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x))
+
+
+class _Function(NamedTuple):
+    """A function of floats, and an interval in which it is smooth enough to differentiate."""
+
+    reference: Reference
+    low: float = -3.0
+    high: float = 3.0
+    takes_complex: bool = True
+
+
+_FUNCTIONS = {
+    "Acos": _Function(np.arccos, -0.9, 0.9),
+    "Acosh": _Function(np.arccosh, 1.2, 5.0),
+    "Asin": _Function(np.arcsin, -0.9, 0.9),
+    "Asinh": _Function(np.arcsinh),
+    "Atan": _Function(np.arctan),
+    "Atanh": _Function(np.arctanh, -0.9, 0.9),
+    "Cos": _Function(np.cos),
+    "Cosh": _Function(np.cosh),
+    "Elu": _Function(elu, takes_complex=False),
+    "Erf": _Function(np.vectorize(math.erf, otypes=[float]), takes_complex=False),
+    "Exp": _Function(np.exp),
+    "Expm1": _Function(np.expm1),
+    "Log": _Function(np.log, 0.1, 5.0),
+    "Log10": _Function(np.log10, 0.1, 5.0),
+    "Log1p": _Function(np.log1p, -0.8, 5.0),
+    "Log2": _Function(np.log2, 0.1, 5.0),
+    "Reciprocal": _Function(lambda x: 1 / x, 0.2, 5.0),
+    "Rsqrt": _Function(lambda x: 1 / np.sqrt(x), 0.2, 5.0, takes_complex=False),
+    "Selu": _Function(_selu, takes_complex=False),
+    "Sigmoid": _Function(sigmoid, takes_complex=False),
+    "Sin": _Function(np.sin),
+    "Sinh": _Function(np.sinh),
+    "Softplus": _Function(lambda x: np.logaddexp(0, x), takes_complex=False),
+    "Sqrt": _Function(np.sqrt, 0.1, 5.0),
+    "Tan": _Function(np.tan, -1.3, 1.3),
+    "Tanh": _Function(np.tanh),
+}
+
+_EXACT_FUNCTIONS: dict[str, tuple[Reference, Sequence[str]]] = {
+    "Abs": (np.abs, Kit.REALS),
+    "Ceil": (lambda x: np.ceil(x) if x.dtype.kind == "f" else x, Kit.REALS),
+    "Floor": (lambda x: np.floor(x) if x.dtype.kind == "f" else x, Kit.REALS),
+    "Identity": (lambda x: x, Kit.ALL_DTYPES),
+    "Invert": (np.invert, (*Kit.INTEGERS, "bool")),
+    "IsFinite": (np.isfinite, (*Kit.FLOATS, "int32", *Kit.COMPLEX)),
+    "IsInf": (np.isinf, (*Kit.FLOATS, "int32", *Kit.COMPLEX)),
+    "IsNan": (np.isnan, (*Kit.FLOATS, "int32", *Kit.COMPLEX)),
+    "LogicalNot": (np.logical_not, BOOL),
+    "Neg": (np.negative, Kit.NUMBERS),
+    "Relu": (lambda x: np.maximum(x, 0), Kit.REALS),
+    "Relu6": (lambda x: np.minimum(np.maximum(x, 0), 6), Kit.REALS),
+    "Round": (np.round, Kit.NUMBERS),
+    "Sign": (np.sign, Kit.REALS),
+    "SignBit": (np.signbit, Kit.FLOATS),
+    "Trunc": (lambda x: np.trunc(x) if x.dtype.kind == "f" else x, Kit.REALS),
+}
+
+
+def promoted_to_float(reference: Reference) -> Reference:
+    """`reference` for a kernel that turns integers into floats."""
+    return lambda *inputs, **attrs: reference(*(x * 1.0 for x in inputs), **attrs)
+
+
+def _add_shapes(cases: Cases, dtype: str, low: float = -8.0, high: float = 8.0) -> None:
+    def draw(*shape: int) -> object:
+        return normal(*shape) if dtype == "bool" else uniform(*shape, low=low, high=high)
+
+    cases.add(draw(3, 5))
+    cases.using(gradient=False, quick=True).add(extremes())
+    in_one_dtype = cases.using(dtypes=[dtype])
+    for shape in [(), *EMPTY]:
+        in_one_dtype.add(draw(*shape))
+    for shape in [EVERY_RANK[-1], *((size,) for size in TILE_EDGES)]:
+        in_one_dtype.using(gradient=False).add(draw(*shape))
+    cases.refuses().refuses(draw(3), no_such_attribute=1)
+
+
+def _add_function(kit: Kit, name: str, function: _Function) -> None:
+    cases = kit.kernel(name, promoted_to_float(function.reference))
+    _add_shapes(cases, "float32", function.low, function.high)
+    cases.using(dtypes=INT32).add(values([0, 1, 2, -1, 5]))
+    if function.takes_complex:
+        cases.using(dtypes=kit.COMPLEX).add(normal(3, 5))
+    else:
+        cases.using(dtypes=kit.COMPLEX).refuses(normal(3))
+    if name in ("Sin", "Cos", "Tan"):
+        cases.using(gradient=False).add(uniform(65, low=-1.4, high=1.4).then(_whole_turns))
+    else:
+        wide = cases.using(gradient=False, tolerance=RELATIVE, quick=True)
+        wide.add(values([_MAGNITUDES, np.negative(_MAGNITUDES)]))
+
+
+def _whole_turns(x: Array) -> Array:
+    return x + 2 * np.pi * (np.arange(x.size) % 7 - 3)
+
+
+def _step(x: Array, alpha: float = 0.0) -> Array:
+    return np.where(x > 0, 1, np.where(x == x, alpha, x)).astype(x.dtype)
+
+
+def _clip(x: Array, clip_value_min: float = -np.inf, clip_value_max: float = np.inf) -> Array:
+    return np.where(x < clip_value_min, clip_value_min, np.minimum(x, clip_value_max)).astype(
+        x.dtype
+    )
+
+
+def _cast(x: Array, dtype: str) -> Array:
+    target = np.dtype(dtype)
+    if target.kind in "fc":
+        return x.astype(complex) if target.kind == "c" else x.real.astype(float)
+    if target.kind == "b" or x.dtype.kind in "biu":
+        return x.astype(target)
+    low, high = np.iinfo(target).min, np.iinfo(target).max
+    numbers = [0 if np.isnan(number) else float(number) for number in x.real.flat]
+    return np.array([int(min(max(number, low), high)) for number in numbers], target).reshape(
+        x.shape
+    )
+
+
+def _add_casts(kit: Kit) -> None:
+    cast = kit.kernel("Cast", _cast, dtypes=kit.ALL_DTYPES, tolerance=kit.EXACT)
+    cast.using(returns=FLOAT32, dtypes=("int32", "bool")).add(normal(3, 5), dtype="float32")
+    for target in kit.ALL_DTYPES:
+        to_target = cast.using(returns=[target], quick=target in ("int32", "bool"))
+        to_target.using(gradient=False).add(extremes(), dtype=target)
+        if target in kit.FLOATS:
+            to_target.using(dtypes=kit.FLOATS, second_gradient=False).add(normal(65), dtype=target)
+        elif target in kit.INTEGERS:
+            far = values([-3e9, -70000.5, -200.5, -0.9, 1.9, 200.5, 70000.5, 3e9, 5e9, 1e20])
+            to_target.using(dtypes=FLOAT32).add(far, dtype=target)
+    to_int32 = cast.using(returns=INT32, dtypes=("float32", "bool"))
+    for shape in [(), (1025,), *EMPTY]:
+        to_int32.add(normal(*shape, scale=9), dtype="int32")
+    cast.refuses(normal(3), dtype="text").refuses(normal(3))
+
+    to_index = kit.kernel("ToIndex", lambda x: x.astype(np.int32), dtypes=kit.INTEGERS)
+    to_index.add(normal(3, 5)).add(normal(0)).using(dtypes=FLOAT32).refuses(normal(3))
+
+
+def _add_selection(kit: Kit) -> None:
+    def mask(*shape: int) -> object:
+        return normal(*shape).astype(bool)
+
+    select = kit.kernel("Select", np.where, dtypes=kit.ALL_DTYPES, tolerance=kit.EXACT)
+    select.add(mask(3, 5), normal(3, 5), normal(3, 5))
+    select.using(gradient=False, quick=True).add(mask(257), extremes(257), extremes(257))
+    floats = select.using(dtypes=FLOAT32)
+    floats.add(mask(3, 1), normal(5), normal()).add(mask(), normal(2, 3), normal(2, 1, 1))
+    floats.add(mask(0, 3), normal(3), normal(0, 1))
+    floats.add(mask(*EVERY_RANK[6]), normal(*EVERY_RANK[6][2:]), normal(2))
+    select.refuses(normal(3), normal(3), normal(3)).refuses(mask(3), normal(4), normal(3))
+
+    add_all = kit.kernel("AddN", lambda tensors: reduce(np.add, tensors), dtypes=kit.NUMBERS)
+    add_all.add([normal(3, 5)] * 3)
+    add_all.using(gradient=False).add([extremes(65)] * 2)
+    add_all.using(dtypes=FLOAT32).add([normal()]).add([normal(0, 2)] * 2)
+    add_all.using(dtypes=FLOAT32, gradient=False).add([normal(257)] * 40)
+    add_all.refuses([normal(3), normal(4)]).refuses([])
+
+
+def add_cases(kit: Kit) -> None:
+    for name, function in _FUNCTIONS.items():
+        _add_function(kit, name, function)
+    halves = values([-2.5, -1.5, -0.5, -0.49999997, 0.49999997, 0.5, 1.5, 2.5, 6, 8388609, -3e9])
+    for name, (reference, dtypes) in _EXACT_FUNCTIONS.items():
+        cases = kit.kernel(name, reference, dtypes=dtypes, tolerance=kit.EXACT)
+        _add_shapes(cases, dtypes[0])
+        if "float32" in dtypes:
+            cases.using(dtypes=kit.FLOATS, gradient=False, quick=True).add(halves)
+        else:
+            cases.using(dtypes=FLOAT32).refuses(normal(3))
+
+    square = kit.kernel("Square", lambda x: x * x, dtypes=kit.REALS)
+    _add_shapes(square, "float32")
+    square.using(dtypes=kit.COMPLEX).add(normal(3, 5))
+
+    leaky = kit.kernel("LeakyRelu", promoted_to_float(leaky_relu))
+    _add_shapes(leaky, "float32")
+    leaky.using(dtypes=("float32", "int32")).add(normal(17), alpha=1.5).add(normal(17), alpha=-0.5)
+
+    step = kit.kernel("Step", _step, dtypes=kit.REALS)
+    _add_shapes(step, "float32")
+    step.using(dtypes=("float32", "int32"), quick=True).add(normal(17), alpha=-2.0)
+
+    clip = kit.kernel("ClipByValue", _clip, dtypes=kit.REALS)
+    clip.add(normal(3, 5, scale=4), clip_value_min=1, clip_value_max=5)
+    clip.using(gradient=False, quick=True).add(extremes(), clip_value_min=0, clip_value_max=2)
+    clip.using(dtypes=INT32).add(extremes(), clip_value_min=-(2**24) - 1, clip_value_max=2**24 + 1)
+    for shape in [(), (257,), *EMPTY]:
+        clip.using(dtypes=FLOAT32).add(normal(*shape), clip_value_min=-0.5, clip_value_max=0.25)
+    clip.using(dtypes=FLOAT32).add(normal(9), clip_value_min=0.0).add(normal(9), clip_value_max=0.0)
+    clip.refuses(normal(3), clip_value_min=2, clip_value_max=1)
+
+    _add_casts(kit)
+    _add_selection(kit)

@@ -1,0 +1,185 @@
+"""Resizing, cropping and warping of [batch, height, width, channels] images."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from kernelry_conformance.draws import Array, extremes, normal, uniform, values
+from kernelry_conformance.kit import Kit
+from kernelry_conformance.standard.shape import Movement, vector
+from kernelry_conformance.standard.sizes import FLOAT32, INT32
+
+_HALF = Fraction(1, 2)
+_ALIGNMENTS = [{"half_pixel_centers": True}, {}, {"align_corners": True}]
+_RESIZES = [((3, 4), (5, 3)), ((2, 3), (4, 9)), ((7, 6), (2, 3)), ((3, 1), (1, 2))]
+
+
+def _resampling(
+    old: int, new: int, nearest: bool, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Array:
+    """The [new, old] matrix that resizes one axis."""
+    scale = Fraction(old - 1, new - 1) if align_corners and new > 1 else Fraction(old, new)
+    matrix = np.zeros((new, old))
+    for place in range(new):
+        at = (place + _HALF) * scale if half_pixel_centers else place * scale
+        if nearest:
+            matrix[place, min(math.floor(at + _HALF * align_corners), old - 1)] = 1
+        else:
+            at = min(max(at - _HALF * half_pixel_centers, Fraction(0)), Fraction(old - 1))
+            matrix[place] = np.maximum(1 - np.abs(np.arange(old) - float(at)), 0)
+    return matrix
+
+
+def _resize(nearest: bool, images: Array, size: Sequence[int], **flags: bool) -> Array:
+    rows, columns = map(partial(_resampling, nearest=nearest, **flags), images.shape[1:3], size)
+    if nearest:
+        return np.asarray(images[:, rows.argmax(1)][:, :, columns.argmax(1)])
+    return np.asarray(np.einsum("ih,jw,nhwc->nijc", rows, columns, images))
+
+
+def _resize_backward(nearest: bool, images: Array, dy: Array, size: Any, **flags: bool) -> Array:
+    rows, columns = map(partial(_resampling, nearest=nearest, **flags), images.shape[1:3], size)
+    return np.asarray(np.einsum("ih,jw,nijc->nhwc", rows, columns, dy))
+
+
+def _sample(image: Array, y: float, x: float, method: str, fill: Any) -> Any:
+    """One pixel of one image, which is `fill` beyond its edges."""
+
+    def pixel(row: int, column: int) -> Any:
+        inside = 0 <= row < image.shape[0] and 0 <= column < image.shape[1]
+        return image[row, column] if inside else fill
+
+    if method == "nearest":
+        return pixel(math.floor(y + 0.5), math.floor(x + 0.5))
+    corners = product(*((math.floor(at), math.floor(at) + 1) for at in (y, x)))
+    return sum((1 - abs(y - row)) * (1 - abs(x - col)) * pixel(row, col) for row, col in corners)
+
+
+def _crop(
+    images: Array,
+    boxes: Array,
+    box_ind: Array,
+    crop_size: Sequence[int],
+    method: str = "bilinear",
+    extrapolation_value: float = 0.0,
+) -> Array:
+    result = np.full((len(boxes), *crop_size, images.shape[3]), extrapolation_value)
+    last = np.subtract(images.shape[1:3], 1)
+    for box, *place in np.ndindex(result.shape[:3]):
+        along = np.where(np.equal(crop_size, 1), 0.5, np.divide(place, np.subtract(crop_size, 1)))
+        y, x = at = (boxes[box, :2] + along * (boxes[box, 2:] - boxes[box, :2])) * last
+        if np.all((at >= 0) & (at <= last)):
+            known = 0 <= box_ind[box] < len(images)
+            result[box, *place] = _sample(images[box_ind[box]], y, x, method, 0) if known else 0
+    return result
+
+
+def _rotate(images: Array, radians: float, fill_value: Any = 0.0, center: Any = 0.5) -> Array:
+    result = np.empty(images.shape)
+    pivot = complex(*np.multiply(center, images.shape[2:0:-1]))
+    for image, row, column in np.ndindex(images.shape[:3]):
+        at = pivot + (complex(column, row) - pivot) * np.exp(1j * radians)
+        result[image, row, column] = _sample(images[image], at.imag, at.real, "nearest", fill_value)
+    return result
+
+
+def _brought_inside(at: float, size: int, fill_mode: str) -> float:
+    if fill_mode == "constant":
+        return at
+    if fill_mode == "reflect":
+        at %= 2 * size
+        at = at if at < size else 2 * size - 1 - at
+    elif fill_mode == "wrap" and not 0 <= at <= size - 1:
+        # TensorFlow counts the turns in steps of size - 1, and then moves by size for each.
+        at -= size * (math.trunc(at / (size - 1)) - (at < 0))
+    return min(max(at, 0), size - 1)
+
+
+def _transform(
+    images: Array,
+    transforms: Array,
+    interpolation: str = "nearest",
+    fill_mode: str = "constant",
+    fill_value: float = 0.0,
+    output_shape: Sequence[int] | None = None,
+) -> Array:
+    batch, height, width, channels = images.shape
+    result = np.empty((batch, *(output_shape or (height, width)), channels))
+    for image, row, column in np.ndindex(result.shape[:3]):
+        matrix = np.append(transforms[image % len(transforms)], 1).reshape(3, 3)
+        x, y, depth = matrix @ (column, row, 1)
+        y, x = map(
+            partial(_brought_inside, fill_mode=fill_mode), (y / depth, x / depth), (height, width)
+        )
+        result[image, row, column] = _sample(images[image], y, x, interpolation, fill_value)
+    return result
+
+
+def _add_resizes(kit: Kit, name: str, nearest: bool) -> None:
+    forward = kit.kernel(name, partial(_resize, nearest))
+    backward = kit.kernel(f"{name}Grad", partial(_resize_backward, nearest))
+    for place, ((old, new), flags) in enumerate(product(_RESIZES, _ALIGNMENTS)):
+        images, dtypes = normal(2, *old, 2), FLOAT32 if place else kit.FLOATS
+        forward.using(dtypes=dtypes).add(images, size=new, **flags)
+        backward.using(dtypes=dtypes).add(images, normal(2, *new, 2), size=new, **flags)
+    for flags in _ALIGNMENTS:
+        images, size = normal(1, 17, 40, 3), (3, 130)
+        forward.using(dtypes=FLOAT32, gradient=False).add(images, size=size, **flags)
+        dy = normal(1, *size, 3)
+        backward.using(dtypes=FLOAT32, gradient=False).add(images, dy, size=size, **flags)
+    forward.using(dtypes=INT32).add((extremes if nearest else normal)(1, 3, 4, 2), size=[5, 3])
+    forward.using(dtypes=FLOAT32).add(normal(0, 3, 4, 2), size=[5, 3])
+    forward.refuses(normal(3, 4), size=[2, 2]).refuses(normal(1, 3, 4, 2), size=[0, 2])
+    forward.refuses(images, size=[2, 2], align_corners=True, half_pixel_centers=True)
+    backward.refuses(normal(1, 3, 4, 2), normal(1, 5, 3, 1), size=[5, 3])
+
+
+def _add_warps(kit: Kit) -> None:
+    images = normal(2, 4, 5, 2)
+    crop = kit.kernel("CropAndResize", _crop, gradient=["image"])
+    boxes = uniform(4, 4, low=-0.2, high=1.2)
+    crop.add(images, boxes, vector(1, 0, 1, 1), crop_size=[3, 2], extrapolation_value=-1.5)
+    floats = crop.using(dtypes=FLOAT32)
+    floats.add(images, boxes, vector(0, 1, 1, 0), crop_size=[1, 4], method="nearest")
+    floats.add(images, values([[0, 0, 1, 1], [1, 1, 0, 0]]), vector(0, 1), crop_size=[7, 4])
+    floats.add(images, uniform(3, 4), vector(-1, 2, 2**31 - 1), crop_size=[2, 2])
+    floats.add(images, uniform(0, 4), vector(), crop_size=[2, 2])
+    crop.refuses(images, uniform(2, 3), vector(0, 0), crop_size=[2, 2])
+    crop.refuses(images, uniform(1, 4), vector(0), crop_size=[2, 2], method="cubic")
+
+    rotate = kit.kernel("RotateWithOffset", _rotate).add(images, radians=0.7, fill_value=7.0)
+    floats = (
+        rotate.using(dtypes=FLOAT32).add(images, radians=0.0).refuses(normal(4, 5), radians=1.0)
+    )
+    floats.add(normal(1, 6, 4, 3), radians=-2.1, fill_value=[1, 2, 3], center=[0.3, 0.6])
+    floats.add(normal(0, 4, 5, 2), radians=1.0)
+
+    transform = kit.kernel("Transform", _transform, gradient=["image"])
+    spread, identity = [0.4, 0.4, 2, 0.4, 0.4, 2, 0.02, 0.02], [1, 0, 0, 0, 1, 0, 0, 0]
+    for place, (interpolation, fill_mode) in enumerate(
+        product(("bilinear", "nearest"), ("constant", "reflect", "wrap", "nearest"))
+    ):
+        transform.using(dtypes=FLOAT32 if place else kit.FLOATS).add(
+            normal(2, 3, 4, 2),
+            normal(2 - place % 2, 8).then(lambda noise: noise * spread + identity),
+            interpolation=interpolation,
+            fill_mode=fill_mode,
+            fill_value=0.5,
+            output_shape=[4, 3] if place % 3 else None,
+        )
+    transform.refuses(images, normal(3, 8)).refuses(images, normal(1, 8), fill_mode="mirror")
+
+
+def add_cases(kit: Kit) -> None:
+    _add_resizes(kit, "ResizeBilinear", nearest=False)
+    _add_resizes(kit, "ResizeNearestNeighbor", nearest=True)
+    _add_warps(kit)
+    flip = Movement(kit, "FlipLeftRight", partial(np.flip, axis=2))
+    flip.every_dtype.add(normal(2, 3, 4, 2)).refuses(normal(3, 4))
+    flip.small.add(normal(1, 2, 0, 3))
+    flip.large.add(extremes(1, 5, 65, 3))

@@ -1,0 +1,36 @@
+"""Complex numbers and Fourier transforms."""
+
+from functools import partial
+
+import numpy as np
+
+from kernelry_conformance.draws import Array, normal, values
+from kernelry_conformance.kit import Kit
+from kernelry_conformance.standard.sizes import EMPTY, EVERY_RANK
+
+
+def _fourier(sign: int, x: Array) -> Array:
+    points = x.shape[-1]
+    turns = np.outer(np.arange(points), np.arange(points)) / points
+    return np.asarray(x @ np.exp(sign * 2j * np.pi * turns) / (points if sign > 0 else 1))
+
+
+def add_cases(kit: Kit) -> None:
+    parts = {"Real": np.real, "Imag": np.imag, "ComplexAbs": np.abs, "Conj": np.conj}
+    for name, reference in parts.items():
+        cases = kit.kernel(name, reference, dtypes=kit.COMPLEX, may_fall_back=True)
+        for shape in [(3, 5), *EVERY_RANK, *EMPTY, (257,)]:
+            cases.add(normal(*shape))
+        cases.add(values([3e30 + 4e30j, -3e-30j, 0])).refuses()
+        cases.using(dtypes=kit.FLOATS).add(normal(3, 5))
+
+    join = kit.kernel("Complex", lambda real, imag: real + 1j * imag, may_fall_back=True)
+    join.add(normal(3, 5), normal(3, 5)).add(normal(2, 1), normal(3)).add(normal(0), normal())
+    join.refuses(normal(2), normal(3))
+
+    for name, sign in (("FFT", -1), ("IFFT", 1)):
+        cases = kit.kernel(name, partial(_fourier, sign), dtypes=kit.COMPLEX, may_fall_back=True)
+        for shape in [(3, 8), (1,), (2, 7), (2, 1, 3, 12), (0, 4), (257,), (2, 512)]:
+            cases.add(normal(*shape))
+        cases.using(dtypes=("float32", "float64")).add(normal(2, 6))
+        cases.refuses(normal()).refuses(normal(3, 0))

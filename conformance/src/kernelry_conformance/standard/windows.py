@@ -1,0 +1,149 @@
+"""Where sliding windows fall, worked out apart from the specs' geometry."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelry_conformance.draws import Array
+
+Shape = tuple[int, ...]
+
+
+class Tap(NamedTuple):
+    """One place in the window: the outputs for which it is inside the input, and what they read.
+
+    Both subscripts are for arrays whose channels come last.
+    """
+
+    place: Shape
+    outputs: tuple[Any, ...]
+    inputs: tuple[Any, ...]
+
+
+class Windows:
+    """The windows of the given size over an input of the given shape."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        window: int | Sequence[int],
+        strides: int | Sequence[int] = 1,
+        pad: Any = "valid",
+        data_format: str = "NHWC",
+        dilations: int | Sequence[int] = 1,
+        dim_rounding_mode: str = "floor",
+    ) -> None:
+        rank = len(shape) - 2
+        self._channel_axis = 1 if data_format[1] == "C" else rank + 1
+        self.batch, self.channels = shape[0], shape[self._channel_axis]
+        spatial = [axis for axis in range(1, rank + 2) if axis != self._channel_axis]
+        self.in_size = tuple(shape[axis] for axis in spatial)
+        self.window: Shape = tuple(np.broadcast_to(window, rank).tolist())
+        if isinstance(pad, list):
+            pads = [pad[axis] for axis in spatial] if len(pad) > rank else pad
+        else:
+            pads = [pad if isinstance(pad, str) else (pad, pad)] * rank
+        steps, gaps = np.broadcast_to(strides, rank), np.broadcast_to(dilations, rank)
+        self._reads = [
+            _positions(*axis, dim_rounding_mode)
+            for axis in zip(self.in_size, self.window, steps, gaps, pads, strict=True)
+        ]
+        self.out_size = tuple(len(reads) for reads in self._reads)
+
+    def taps(self) -> Iterator[Tap]:
+        """The window's places, in row-major order."""
+        for place in np.ndindex(self.window):
+            reads = [table[:, tap] for table, tap in zip(self._reads, place, strict=True)]
+            outputs = [np.flatnonzero(read >= 0) for read in reads]
+            inputs = [read[read >= 0] for read in reads]
+            yield Tap(place, (slice(None), *np.ix_(*outputs)), (slice(None), *np.ix_(*inputs)))
+
+    def output_shape(self, channels: int) -> Shape:
+        """The shape of a result, in the call's layout."""
+        return self.in_layout(np.empty((self.batch, *self.out_size, channels))).shape
+
+    def channels_last(self, x: Array) -> Array:
+        """From the call's layout."""
+        return np.moveaxis(x, self._channel_axis, -1)
+
+    def in_layout(self, x: Array) -> Array:
+        """Back to the call's layout."""
+        return np.moveaxis(x, -1, self._channel_axis)
+
+    def sources(self) -> Array:
+        """For each tap and output, channels last, the flat index that it reads; -1 for padding."""
+        shape = self.in_layout(np.empty((self.batch, *self.in_size, self.channels))).shape
+        flat = self.channels_last(np.arange(math.prod(shape)).reshape(shape))
+        found = np.full((math.prod(self.window), self.batch, *self.out_size, self.channels), -1)
+        for plane, tap in zip(found, self.taps(), strict=True):
+            plane[tap.outputs] = flat[tap.inputs]
+        return found
+
+
+def _positions(size: int, window: int, stride: int, gap: int, pad: Any, rounding: str) -> Array:
+    """Along one axis, what each tap of each output reads; -1 where that is padding."""
+    span = gap * (window - 1) + 1
+    if pad == "same":
+        total = max((math.ceil(size / stride) - 1) * stride + span - size, 0)
+        pad = total // 2, total - total // 2
+    before, after = (0, 0) if pad == "valid" else pad
+    moves = (before + size + after - span) / stride
+    count = (
+        math.ceil(moves) if rounding == "ceil" else math.floor(moves + (rounding == "round") / 2)
+    )
+    positions = np.add.outer(np.arange(count + 1) * stride, np.arange(window) * gap) - before
+    return np.where((positions >= 0) & (positions < size), positions, -1)
+
+
+def winners(sources: Array, scores: Array) -> tuple[Array, Array]:
+    """Each window's winning tap and the index that it reads, -1 if the window is all padding.
+
+    The first NaN wins, or else the first of the largest scores.
+    """
+    inside = sources >= 0
+    best = np.where(inside, scores, -np.inf).max(axis=0)
+    tap = np.argmax(inside & ((scores == best) | np.isnan(scores)), axis=0)
+    return tap, np.take_along_axis(sources, tap[None], 0)[0]
+
+
+def added_at(shape: Sequence[int], flat_indices: Array, amounts: Array) -> Array:
+    """Zeros with each amount added at its flat index, unless that is -1."""
+    result = np.zeros(shape)
+    inside = flat_indices >= 0
+    np.add.at(
+        result.reshape(-1), flat_indices[inside], np.broadcast_to(amounts, inside.shape)[inside]
+    )
+    return result
+
+
+# (the input's spatial size, the window, the attributes), for each number of spatial axes.
+GEOMETRIES: dict[int, list[tuple[Shape, Shape, dict[str, Any]]]] = {
+    2: [
+        ((5, 6), (3, 2), {"strides": [2, 1], "pad": "same"}),
+        ((5, 4), (2, 3), {}),
+        ((4, 4), (1, 1), {"strides": 2}),
+        ((6, 7), (3, 2), {"pad": "same", "dilations": [2, 3]}),
+        ((7, 6), (2, 2), {"strides": [2, 3], "dilations": 2, "pad": 1}),
+        ((4, 5), (3, 3), {"strides": [1, 2], "pad": [[0, 0], [1, 2], [0, 1], [0, 0]]}),
+        ((6, 5), (3, 3), {"strides": 2, "pad": 1, "dim_rounding_mode": "ceil"}),
+        ((6, 8), (3, 3), {"strides": 3, "pad": 1, "dim_rounding_mode": "round"}),
+        ((2, 1), (3, 4), {"pad": "same"}),
+        ((5, 4), (3, 2), {"strides": [2, 1], "pad": "same", "data_format": "NCHW"}),
+        ((4, 3), (2, 2), {"pad": [[0, 0], [0, 0], [1, 0], [0, 1]], "data_format": "NCHW"}),
+    ],
+    3: [
+        ((3, 4, 3), (2, 3, 2), {"strides": [2, 1, 2], "pad": "same"}),
+        ((3, 3, 4), (2, 1, 3), {}),
+        ((4, 3, 5), (2, 2, 2), {"dilations": [2, 1, 3], "pad": 1}),
+        ((4, 4, 3), (3, 3, 2), {"strides": 2, "pad": 1, "dim_rounding_mode": "ceil"}),
+        ((3, 2, 4), (2, 2, 3), {"pad": "same", "data_format": "NCDHW"}),
+    ],
+}
+
+
+def input_shape(batch: int, size: Shape, channels: int, attrs: dict[str, Any]) -> Shape:
+    """An input's shape in the layout that `attrs` asks for."""
+    first = attrs.get("data_format", "NHWC").startswith("NC")
+    return (batch, channels, *size) if first else (batch, *size, channels)

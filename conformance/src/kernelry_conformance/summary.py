@@ -1,0 +1,52 @@
+"""A report as text for a terminal."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+
+from kernelry_conformance.results import BackendResult, KernelResult, Report
+
+_MOST_NAMED = 24
+
+
+def describe_failure(backend: str, result: KernelResult) -> str:
+    """A kernel that did not pass, with its first failures."""
+    return f"FAILED {result.name} on {backend}\n{textwrap.indent(result.explanation(), '  ')}"
+
+
+def summarise(report: Report) -> str:
+    """The totals of each backend, and the verdict."""
+    lines = [line for backend in report.backends.values() for line in _backend_lines(backend)]
+    if report.without_cases:
+        lines.append(_listing("no cases", report.without_cases))
+    return "\n".join(lines)
+
+
+def _backend_lines(backend: BackendResult) -> Iterator[str]:
+    yield f"{backend.name} ({backend.device})" if backend.device else backend.name
+    kernels = backend.kernels.values()
+    for status, count in backend.counts.items():
+        names = [result.name for result in kernels if result.status == status]
+        if count > _MOST_NAMED:
+            yield f"  {status}: {count} kernels"
+        elif count:
+            yield _listing(status, names)
+    if checks := [result.name for result in backend.checks.values() if not result.failures]:
+        yield _listing("checks passed", checks)
+    if known := [each.name for each in backend.results if each.known_failure and each.passed]:
+        yield _listing("known failures", known)
+    if not backend.isolated:
+        yield "  ran in this process, where a crash or a hang would have ended the run"
+    cases = sum(sum(result.cases.values()) for result in kernels)
+    if backend.problem:
+        yield f"FAIL {backend.name}: {backend.problem}"
+    else:
+        yield f"PASS {backend.name}: {cases:,} cases of {len(kernels)} kernels"
+
+
+def _listing(heading: str, names: list[str]) -> str:
+    text = f"{heading}: {', '.join(names)}"
+    return textwrap.fill(
+        text, 100, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
+    )

@@ -1,0 +1,202 @@
+"""Keeps a session in another process, so that a driver's crash or hang ends only that process.
+
+The process is a fresh interpreter and never a fork, which hangs once a device has been used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from importlib.machinery import PathFinder
+from types import ModuleType
+from typing import IO, Any
+
+import cloudpickle
+
+import kernelry as kr
+from kernelry_conformance.session import Session
+
+_START = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    "from kernelry_conformance.worker import serve; serve()"
+)
+_LEAST_START_SECONDS = 120
+_EXIT_SECONDS = 10
+_LOG_LINES = 12
+
+
+class WorkerError(kr.BackendError):
+    """The worker process crashed, hung, or could not start its backend."""
+
+
+def pack_registrations() -> bytes | None:
+    """What this program registered itself, for a worker; None if it cannot be pickled."""
+    # A conftest.py or a test module can't be imported by name, so its code has to travel.
+    local = [module for module in list(sys.modules.values()) if _is_unimportable(module)]
+    for module in local:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps(kr.own_registrations()))
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError):
+        return None
+    finally:
+        for module in local:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_unimportable(module: object) -> bool:
+    spec = vars(module).get("__spec__") if isinstance(module, ModuleType) else None
+    if spec is None or not spec.has_location or sys.modules.get(spec.name) is not module:
+        return False
+    # pytest's loader rewrites asserts, and may have been given a name that no search finds.
+    if "pytest" in type(spec.loader).__module__:
+        return "conftest" in spec.name or "test_" in spec.name
+    return "." not in spec.name and PathFinder.find_spec(spec.name) is None and not spec.parent
+
+
+class Worker:
+    """Calls the methods of a `Session` in a process that is started again whenever it is lost."""
+
+    def __init__(
+        self, backend: str, options: Mapping[str, Any], registrations: bytes, timeout: float
+    ) -> None:
+        self._opening = (registrations, backend, dict(options))
+        self._timeout = timeout
+        self._process: _Process | None = None
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """The session's answer, or a `WorkerError`."""
+        try:
+            if self._process is None:
+                self._process = _Process()
+                self._process.send(sys.path)
+                self._process.ask(self._opening, max(self._timeout, _LEAST_START_SECONDS))
+            return self._process.ask((method, arguments), self._timeout)
+        except BaseException:
+            self.close(patience=0)
+            raise
+
+    def close(self, patience: float = _EXIT_SECONDS) -> None:
+        """End the process."""
+        process, self._process = self._process, None
+        if process is not None:
+            process.end(patience)
+
+
+class _Process:
+    def __init__(self) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._child = subprocess.Popen(
+            [sys.executable, "-c", _START],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+        )
+        assert self._child.stdin is not None
+        self._requests = self._child.stdin
+        self._answers: queue.SimpleQueue[tuple[bool, Any] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=[self._child.stdout], daemon=True).start()
+
+    def send(self, message: Any) -> None:
+        # If the process has gone, the wait for its answer says how.
+        with contextlib.suppress(OSError):
+            pickle.dump(message, self._requests)
+            self._requests.flush()
+
+    def ask(self, message: Any, timeout: float) -> Any:
+        self.send(message)
+        try:
+            answer = self._answers.get(timeout=timeout)
+        except queue.Empty:
+            raise WorkerError(
+                f"it hung: no answer in {timeout:g} s (--timeout sets the limit)"
+            ) from None
+        if answer is None:
+            raise WorkerError(f"the process crashed ({self._cause()}){self._last_words()}")
+        succeeded, value = answer
+        if not succeeded:
+            raise WorkerError(value)
+        return value
+
+    def end(self, patience: float) -> None:
+        if not patience:
+            self._child.kill()
+        with contextlib.suppress(OSError):
+            self._requests.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(patience)
+        self._child.kill()
+        self._child.wait()
+        self._log.close()
+
+    def _listen(self, stream: IO[bytes]) -> None:
+        with stream, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+            while True:
+                self._answers.put(pickle.load(stream))
+        self._answers.put(None)
+
+    def _cause(self) -> str:
+        try:
+            code = self._child.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            return "it closed its pipe"
+        return f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+
+    def _last_words(self) -> str:
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return "".join(f"\n{line}" for line in lines[-_LOG_LINES:])
+
+
+def serve() -> None:
+    """The worker's main loop: open a session, then answer calls until the pipe closes."""
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    # What kernels and drivers print must not land among the answers.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    session = None
+    while True:
+        try:
+            request = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        try:
+            if session is None:
+                registrations, backend, options = request
+                kr.adopt_registrations(pickle.loads(registrations))
+                session, value = Session(backend, options), None
+            else:
+                method, arguments = request
+                value = getattr(session, method)(*arguments)
+            answer = True, value
+        except Exception as error:
+            answer = False, f"{type(error).__name__}: {error}"
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+class InProcess:
+    """Stands in for a worker, with the session in this process."""
+
+    def __init__(self, backend: str, options: Mapping[str, Any]) -> None:
+        self._opening = (backend, options)
+        self._session: Session | None = None
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """The session's answer."""
+        if self._session is None:
+            self._session = Session(*self._opening)
+        return getattr(self._session, method)(*arguments)
+
+    def close(self) -> None:
+        """End the session."""
+        session, self._session = self._session, None
+        if session is not None:
+            session.close()
