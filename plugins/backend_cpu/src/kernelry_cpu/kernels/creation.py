@@ -3,18 +3,18 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import kernelry as kr
+from kernelry_cpu.kernels.precision import Array
 
 
 @kr.kernel("Fill", "cpu")
-def fill(call: kr.KernelCall) -> NDArray[Any]:
+def fill(call: kr.KernelCall) -> Array:
     return np.full(call.output.shape, call.attrs["value"], call.output.dtype)
 
 
 @kr.kernel("Range", "cpu")
-def range_(call: kr.KernelCall) -> NDArray[Any]:
+def range_(call: kr.KernelCall) -> Array:
     start, step = call.attrs["start"], call.attrs["step"]
     if isinstance(start, float):
         return np.arange(call.output.size) * step + start
@@ -30,35 +30,33 @@ def lin_space(call: kr.KernelCall) -> Any:
 
 
 @kr.kernel("ZerosLike", "cpu")
-def zeros_like(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def zeros_like(call: kr.KernelCall, x: Array) -> Array:
     return np.zeros(x.shape, x.dtype)
 
 
 @kr.kernel("OnesLike", "cpu")
-def ones_like(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def ones_like(call: kr.KernelCall, x: Array) -> Array:
     return np.ones(x.shape, x.dtype)
 
 
 @kr.kernel("OneHot", "cpu")
-def one_hot(call: kr.KernelCall, indices: NDArray[Any]) -> NDArray[Any]:
+def one_hot(call: kr.KernelCall, indices: Array) -> Array:
     on, off = np.array([call.attrs["on_value"], call.attrs["off_value"]], call.output.dtype)
     return np.where(indices[..., None] == np.arange(call.attrs["depth"]), on, off)
 
 
 @kr.kernel("Diag", "cpu")
-def diag(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def diag(call: kr.KernelCall, x: Array) -> Array:
     return np.diag(x.reshape(-1))
 
 
 @kr.kernel("MatrixBandPart", "cpu")
-def matrix_band_part(
-    call: kr.KernelCall, x: NDArray[Any], num_lower: NDArray[Any], num_upper: NDArray[Any]
-) -> NDArray[Any]:
+def matrix_band_part(call: kr.KernelCall, x: Array, num_lower: Array, num_upper: Array) -> Array:
     below = np.subtract.outer(np.arange(x.shape[-2]), np.arange(x.shape[-1]))
     inside = ((num_lower < 0) | (below <= num_lower)) & ((num_upper < 0) | (-below <= num_upper))
     return np.where(inside, x, np.zeros((), x.dtype))
 
 
 @kr.kernel("KeepDiagonals", "cpu")
-def keep_diagonals(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def keep_diagonals(call: kr.KernelCall, x: Array) -> Array:
     return np.triu(np.tril(x, call.attrs["highest"]), call.attrs["lowest"])

@@ -1,15 +1,14 @@
 """Reading and writing at positions held in a tensor."""
 
 import math
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import kernelry as kr
+from kernelry_cpu.kernels.precision import Array, working_dtype
 
 
-def take_or_zero(x: NDArray[Any], indices: NDArray[Any], axis: int = 0) -> NDArray[Any]:
+def take_or_zero(x: Array, indices: Array, axis: int = 0) -> Array:
     """`np.take`, with zeros for indices out of range."""
     inside = (indices >= 0) & (indices < x.shape[axis])
     if inside.all():
@@ -19,17 +18,16 @@ def take_or_zero(x: NDArray[Any], indices: NDArray[Any], axis: int = 0) -> NDArr
     return result.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-def ravel(coordinates: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+def ravel(coordinates: Array, shape: tuple[int, ...]) -> Array:
     """The row-major position in `shape` of each row of coordinates, or -1 if it lies outside."""
     strides = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], np.int64)
     inside = np.all((coordinates >= 0) & (coordinates < np.array(shape, np.int64)), axis=-1)
     return np.where(inside, coordinates @ strides, -1)
 
 
-def segment_sum(rows: NDArray[Any], ids: NDArray[Any], count: int) -> NDArray[Any]:
+def segment_sum(rows: Array, ids: Array, count: int) -> Array:
     """The sum of the rows with each id below `count`. Narrow floats add up in float32."""
-    narrow = rows.dtype.itemsize < 4 and rows.dtype.kind not in "biu"
-    sums = np.zeros((count, *rows.shape[1:]), np.float32 if narrow else rows.dtype)
+    sums = np.zeros((count, *rows.shape[1:]), working_dtype(rows.dtype))
     (inside,) = np.nonzero((ids >= 0) & (ids < count))
     order = inside[np.argsort(ids[inside], kind="stable")]
     present, starts = np.unique(ids[order], return_index=True)
@@ -37,7 +35,7 @@ def segment_sum(rows: NDArray[Any], ids: NDArray[Any], count: int) -> NDArray[An
     return sums
 
 
-def last_occurrence(ids: NDArray[Any], size: int) -> NDArray[Any]:
+def last_occurrence(ids: Array, size: int) -> Array:
     """For each id below `size`, its last position in the vector `ids`, or -1."""
     last = np.full(size, -1)
     (inside,) = np.nonzero((ids >= 0) & (ids < size))
@@ -45,13 +43,13 @@ def last_occurrence(ids: NDArray[Any], size: int) -> NDArray[Any]:
     return last
 
 
-def _rows(x: NDArray[Any], rank: int) -> NDArray[Any]:
+def _rows(x: Array, rank: int) -> Array:
     """`x` as a matrix whose rows run over its first `rank` axes."""
     return x.reshape(math.prod(x.shape[:rank]), math.prod(x.shape[rank:]))
 
 
 @kr.kernel("GatherV2", "cpu")
-def gather(call: kr.KernelCall, x: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
+def gather(call: kr.KernelCall, x: Array, indices: Array) -> Array:
     axis, batch_dims = call.attrs["axis"], call.attrs["batch_dims"]
     if batch_dims == 0:
         return take_or_zero(x, indices, axis)
@@ -66,40 +64,38 @@ def gather(call: kr.KernelCall, x: NDArray[Any], indices: NDArray[Any]) -> NDArr
 
 
 @kr.kernel("GatherNd", "cpu")
-def gather_nd(call: kr.KernelCall, params: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
+def gather_nd(call: kr.KernelCall, params: Array, indices: Array) -> Array:
     rank = indices.shape[-1]
     return take_or_zero(_rows(params, rank), ravel(indices, params.shape[:rank]))
 
 
 @kr.kernel("RavelIndex", "cpu")
-def ravel_index(call: kr.KernelCall, indices: NDArray[Any]) -> NDArray[Any]:
+def ravel_index(call: kr.KernelCall, indices: Array) -> Array:
     return ravel(indices, call.attrs["shape"])
 
 
 @kr.kernel("WrapIndex", "cpu")
-def wrap_index(call: kr.KernelCall, indices: NDArray[Any]) -> NDArray[Any]:
+def wrap_index(call: kr.KernelCall, indices: Array) -> Array:
     size = call.attrs["size"]
     return np.where((indices < 0) & (indices >= -size), indices + size, indices)
 
 
-def _scattered_rows(
-    call: kr.KernelCall, indices: NDArray[Any], updates: NDArray[Any]
-) -> tuple[NDArray[Any], NDArray[Any]]:
+def _scattered_rows(call: kr.KernelCall, indices: Array, updates: Array) -> tuple[Array, Array]:
     """A scatter's updates as a matrix, and the row of the result that each goes to."""
     coordinates = indices[:, None] if indices.ndim == 1 else indices
     return _rows(updates, coordinates.ndim - 1), ravel(coordinates, call.facts).reshape(-1)
 
 
 @kr.kernel("ScatterNd", "cpu")
-def scatter_nd(call: kr.KernelCall, indices: NDArray[Any], updates: NDArray[Any]) -> NDArray[Any]:
+def scatter_nd(call: kr.KernelCall, indices: Array, updates: Array) -> Array:
     rows, targets = _scattered_rows(call, indices, updates)
     return segment_sum(rows, targets, math.prod(call.facts))
 
 
 @kr.kernel("TensorScatterUpdate", "cpu")
 def tensor_scatter_update(
-    call: kr.KernelCall, tensor: NDArray[Any], indices: NDArray[Any], updates: NDArray[Any]
-) -> NDArray[Any]:
+    call: kr.KernelCall, tensor: Array, indices: Array, updates: Array
+) -> Array:
     rows, targets = _scattered_rows(call, indices, updates)
     result = _rows(tensor, len(call.facts)).copy()
     last = last_occurrence(targets, len(result))
@@ -108,10 +104,10 @@ def tensor_scatter_update(
 
 
 @kr.kernel("LastOccurrence", "cpu")
-def find_last_occurrence(call: kr.KernelCall, ids: NDArray[Any]) -> NDArray[Any]:
+def find_last_occurrence(call: kr.KernelCall, ids: Array) -> Array:
     return last_occurrence(ids.reshape(-1), call.attrs["size"])
 
 
 @kr.kernel("UnsortedSegmentSum", "cpu")
-def unsorted_segment_sum(call: kr.KernelCall, x: NDArray[Any], ids: NDArray[Any]) -> NDArray[Any]:
+def unsorted_segment_sum(call: kr.KernelCall, x: Array, ids: Array) -> Array:
     return segment_sum(_rows(x, ids.ndim), ids.reshape(-1), call.attrs["num_segments"])

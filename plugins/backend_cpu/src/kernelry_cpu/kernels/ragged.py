@@ -3,22 +3,22 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import kernelry as kr
+from kernelry_cpu.kernels.precision import Array
 
 
-def _splits(lengths: NDArray[Any]) -> NDArray[Any]:
+def _splits(lengths: Array) -> Array:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
-def _places_in_rows(lengths: NDArray[Any]) -> NDArray[Any]:
+def _places_in_rows(lengths: Array) -> Array:
     """0, 1, 2, ... for each row in turn."""
     splits = _splits(lengths)
     return np.arange(splits[-1]) - np.repeat(splits[:-1], lengths)
 
 
-def _check_splits(call: kr.KernelCall, splits: NDArray[Any], available: int) -> None:
+def _check_splits(call: kr.KernelCall, splits: Array, available: int) -> None:
     if splits.size == 0 or np.any(np.diff(splits, prepend=0) < 0) or splits[-1] > available:
         raise kr.InvalidArgumentError(
             f"{call.kernel}: row splits must be in order and from 0 to {available}, the size of "
@@ -28,8 +28,8 @@ def _check_splits(call: kr.KernelCall, splits: NDArray[Any], available: int) -> 
 
 @kr.kernel("RaggedGather", "cpu")
 def ragged_gather(
-    call: kr.KernelCall, levels: list[NDArray[Any]], values: NDArray[Any], indices: NDArray[Any]
-) -> tuple[NDArray[Any], ...]:
+    call: kr.KernelCall, levels: list[Array], values: Array, indices: Array
+) -> tuple[Array, ...]:
     sizes = [len(splits) - 1 for splits in levels] + [len(values)]
     rows = indices.reshape(-1)
     if np.any((rows < 0) | (rows >= sizes[0])):
@@ -49,7 +49,7 @@ def ragged_gather(
 
 
 @kr.kernel("RaggedRange", "cpu")
-def ragged_range(call: kr.KernelCall, *bounds: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def ragged_range(call: kr.KernelCall, *bounds: Array) -> tuple[Array, Array]:
     starts, limits, deltas = np.broadcast_arrays(*(bound.reshape(-1) for bound in bounds))
     steps = np.ceil((limits.astype(np.float64) - starts) / deltas)
     if not np.isfinite(steps).all() or steps.clip(0).sum() >= 2**31:
@@ -61,7 +61,7 @@ def ragged_range(call: kr.KernelCall, *bounds: NDArray[Any]) -> tuple[NDArray[An
     return _splits(lengths), values
 
 
-def _row_lengths(call: kr.KernelCall, kind: str, partition: NDArray[Any], rows: int) -> Any:
+def _row_lengths(call: kr.KernelCall, kind: str, partition: Array, rows: int) -> Any:
     """The length of each of `rows` rows, from either kind of partition."""
     if kind == "ROW_SPLITS":
         valid = len(partition) == rows + 1 and partition[0] == 0
@@ -78,11 +78,11 @@ def _row_lengths(call: kr.KernelCall, kind: str, partition: NDArray[Any], rows: 
 @kr.kernel("RaggedTensorToTensor", "cpu")
 def ragged_tensor_to_tensor(
     call: kr.KernelCall,
-    shape: NDArray[Any],
-    values: NDArray[Any],
-    default_value: NDArray[Any],
-    partitions: list[NDArray[Any]],
-) -> NDArray[Any]:
+    shape: Array,
+    values: Array,
+    default_value: Array,
+    partitions: list[Array],
+) -> Array:
     levels = list(zip(call.attrs["row_partition_types"], partitions, strict=True))
     sized = levels[0][0] == "FIRST_DIM_SIZE"
     row_count = max(int(partitions[0]) if sized else len(partitions[0]) - 1, 0)

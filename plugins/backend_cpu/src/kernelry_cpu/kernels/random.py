@@ -3,15 +3,15 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import kernelry as kr
+from kernelry_cpu.kernels.precision import Array
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_PARITY = 0x1BD11BDA
 
 
-def _threefry(key: NDArray[Any], counter: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _threefry(key: Array, counter: Array) -> tuple[Array, Array]:
     """Two random uint32 words for each 64-bit counter (Salmon et al., 2011, with 20 rounds)."""
     key0, key1 = key.astype(np.uint32)
     schedule = key0, key1, key0 ^ key1 ^ np.uint32(_KEY_PARITY)
@@ -27,29 +27,29 @@ def _threefry(key: NDArray[Any], counter: NDArray[Any]) -> tuple[NDArray[Any], N
     return low, high
 
 
-def _words(key: NDArray[Any], count: int) -> tuple[NDArray[Any], NDArray[Any]]:
+def _words(key: Array, count: int) -> tuple[Array, Array]:
     return _threefry(key, np.arange(count, dtype=np.uint64))
 
 
-def _fraction(word: NDArray[Any]) -> NDArray[Any]:
+def _fraction(word: Array) -> Array:
     """The top 24 bits, all that float32 holds, as a number in [0, 1)."""
     return (word >> 8).astype(np.float32) * np.float32(2**-24)
 
 
-def _fine_fraction(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
+def _fine_fraction(first: Array, second: Array) -> Array:
     """`_fraction(first)` with 29 further bits, to fill a float64."""
     return _fraction(first) + (second >> 3) * 2.0**-53
 
 
 @kr.kernel("RandomKey", "cpu")
-def random_key(call: kr.KernelCall, state: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def random_key(call: kr.KernelCall, state: Array) -> tuple[Array, Array]:
     count = state[2:].astype("<i4").view("<u8")
     following = (count + 1).astype("<u8").view("<i4")
     return np.concatenate(_threefry(state[:2], count)), np.concatenate([state[:2], following])
 
 
 @kr.kernel("RandomUniform", "cpu")
-def random_uniform(call: kr.KernelCall, key: NDArray[Any]) -> Any:
+def random_uniform(call: kr.KernelCall, key: Array) -> Any:
     first, second = _words(key, call.output.size)
     unit = _fine_fraction(first, second) if call.output.dtype == np.float64 else _fraction(first)
     low, high = call.attrs["low"], call.attrs["high"]
@@ -57,7 +57,7 @@ def random_uniform(call: kr.KernelCall, key: NDArray[Any]) -> Any:
 
 
 @kr.kernel("RandomNormal", "cpu")
-def random_normal(call: kr.KernelCall, key: NDArray[Any]) -> Any:
+def random_normal(call: kr.KernelCall, key: Array) -> Any:
     working = np.float64 if call.output.dtype == np.float64 else np.float32
     first, second = (_fraction(word).astype(working) for word in _words(key, call.output.size))
     normal = np.sqrt(-2 * np.log(1 - first)) * np.cos((2 * second - 1) * np.pi)
@@ -65,7 +65,7 @@ def random_normal(call: kr.KernelCall, key: NDArray[Any]) -> Any:
 
 
 @kr.kernel("RandomInteger", "cpu")
-def random_integer(call: kr.KernelCall, key: NDArray[Any]) -> Any:
+def random_integer(call: kr.KernelCall, key: Array) -> Any:
     first, second = (word.astype(np.uint64) for word in _words(key, call.output.size))
     span = call.attrs["high"] - call.attrs["low"]
     offset = (first * span + (second * span >> 32)) >> 32
@@ -73,7 +73,7 @@ def random_integer(call: kr.KernelCall, key: NDArray[Any]) -> Any:
 
 
 @kr.kernel("Multinomial", "cpu")
-def multinomial(call: kr.KernelCall, logits: NDArray[Any], key: NDArray[Any] | None) -> Any:
+def multinomial(call: kr.KernelCall, logits: Array, key: Array | None) -> Any:
     rows = logits.reshape(-1, logits.shape[-1])
     weights = rows if call.attrs["normalized"] else np.exp(rows - rows.max(1, keepdims=True))
     # Whole shares add up exactly, so a class of probability 0 is never drawn.

@@ -4,18 +4,18 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import kernelry as kr
 from kernelry_cpu.kernels.indexing import segment_sum
+from kernelry_cpu.kernels.precision import Array
 
 
-def _comparable(x: NDArray[Any]) -> NDArray[Any]:
+def _comparable(x: Array) -> Array:
     """`x` in a dtype whose NaNs NumPy puts last, which it doesn't promise for a plugin's."""
     return x if x.dtype.isbuiltin == 1 else x.astype(np.float64)
 
 
-def _order(x: NDArray[Any], axis: int, descending: bool) -> NDArray[Any]:
+def _order(x: Array, axis: int, descending: bool) -> Array:
     if not descending:
         return np.argsort(_comparable(x), axis, kind="stable")
     # Reversing before and after keeps ties in their order, and needs no negation.
@@ -23,18 +23,18 @@ def _order(x: NDArray[Any], axis: int, descending: bool) -> NDArray[Any]:
 
 
 @kr.kernel("TopK", "cpu")
-def top_k(call: kr.KernelCall, x: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def top_k(call: kr.KernelCall, x: Array) -> tuple[Array, Array]:
     positions = _order(x, -1, descending=True)[..., : call.attrs["k"]]
     return np.take_along_axis(x, positions, -1), positions
 
 
 @kr.kernel("ArgSort", "cpu")
-def arg_sort(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def arg_sort(call: kr.KernelCall, x: Array) -> Array:
     return _order(x, call.attrs["axis"], call.attrs["descending"])
 
 
 @kr.kernel("Sort", "cpu")
-def sort(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def sort(call: kr.KernelCall, x: Array) -> Array:
     axis = call.attrs["axis"]
     return np.take_along_axis(x, _order(x, axis, call.attrs["descending"]), axis)
 
@@ -42,7 +42,7 @@ def sort(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
 @kr.kernel("SearchSorted", "cpu")
 @kr.kernel("LowerBound", "cpu")
 @kr.kernel("UpperBound", "cpu")
-def search_sorted(call: kr.KernelCall, rows: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+def search_sorted(call: kr.KernelCall, rows: Array, values: Array) -> Array:
     side = call.attrs.get("side", "right" if call.kernel == "UpperBound" else "left")
     rows, values = _comparable(rows), _comparable(values)
     result = np.empty(values.shape, np.int32)
@@ -53,7 +53,7 @@ def search_sorted(call: kr.KernelCall, rows: NDArray[Any], values: NDArray[Any])
 
 @kr.kernel("Bincount", "cpu")
 @kr.kernel("DenseBincount", "cpu")
-def bincount(call: kr.KernelCall, x: NDArray[Any], weights: Any) -> NDArray[Any]:
+def bincount(call: kr.KernelCall, x: Array, weights: Any) -> Array:
     size, total = call.attrs["size"], call.output.size
     row_starts = np.arange(len(x))[:, None] * size if call.output.ndim == 2 else 0
     bins = np.where((x >= 0) & (x < size), x + row_starts, -1).reshape(-1)
@@ -65,7 +65,7 @@ def bincount(call: kr.KernelCall, x: NDArray[Any], weights: Any) -> NDArray[Any]
 
 
 @kr.kernel("Unique", "cpu")
-def unique(call: kr.KernelCall, x: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def unique(call: kr.KernelCall, x: Array) -> tuple[Array, Array]:
     axis = call.attrs["axis"]
     slices = np.moveaxis(_comparable(x), axis, 0)
     # Ranks in place of values make NaNs equal to each other, and -0.0 equal to 0.0.
@@ -77,5 +77,5 @@ def unique(call: kr.KernelCall, x: NDArray[Any]) -> tuple[NDArray[Any], NDArray[
 
 
 @kr.kernel("Where", "cpu")
-def where(call: kr.KernelCall, condition: NDArray[Any]) -> NDArray[Any]:
+def where(call: kr.KernelCall, condition: Array) -> Array:
     return np.argwhere(condition)

@@ -3,31 +3,31 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import kernelry as kr
+from kernelry_cpu.kernels.precision import Array
 
 
 @kr.kernel("Reshape", "cpu")
 @kr.kernel("ExpandDims", "cpu")
-def reshape(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def reshape(call: kr.KernelCall, x: Array) -> Array:
     return x.reshape(call.output.shape)
 
 
 @kr.kernel("Transpose", "cpu")
-def transpose(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def transpose(call: kr.KernelCall, x: Array) -> Array:
     return x.transpose(call.attrs["perm"])
 
 
 @kr.kernel("BroadcastTo", "cpu")
-def broadcast_to(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def broadcast_to(call: kr.KernelCall, x: Array) -> Array:
     result = np.empty(call.output.shape, x.dtype)
     result[...] = x
     return result
 
 
 @kr.kernel("BroadcastArgs", "cpu")
-def broadcast_args(call: kr.KernelCall, s0: NDArray[Any], s1: NDArray[Any]) -> NDArray[Any]:
+def broadcast_args(call: kr.KernelCall, s0: Array, s1: Array) -> Array:
     rank = call.output.size
     a, b = (np.pad(shape, (rank - shape.size, 0), constant_values=1) for shape in (s0, s1))
     if np.any((a != b) & (a != 1) & (b != 1)):
@@ -38,38 +38,38 @@ def broadcast_args(call: kr.KernelCall, s0: NDArray[Any], s1: NDArray[Any]) -> N
 
 
 @kr.kernel("Tile", "cpu")
-def tile(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def tile(call: kr.KernelCall, x: Array) -> Array:
     return np.tile(x, call.attrs["reps"])
 
 
 @kr.kernel("Concat", "cpu")
-def concat(call: kr.KernelCall, tensors: list[NDArray[Any]]) -> Any:
+def concat(call: kr.KernelCall, tensors: list[Array]) -> Any:
     return np.concatenate(tensors, call.attrs["axis"])
 
 
 @kr.kernel("Pack", "cpu")
-def pack(call: kr.KernelCall, tensors: list[NDArray[Any]]) -> NDArray[Any]:
+def pack(call: kr.KernelCall, tensors: list[Array]) -> Array:
     return np.stack(tensors, call.attrs["axis"])
 
 
 @kr.kernel("Unpack", "cpu")
-def unpack(call: kr.KernelCall, value: NDArray[Any]) -> tuple[NDArray[Any], ...]:
-    return tuple(np.array(piece) for piece in np.moveaxis(value, call.attrs["axis"], 0))
+def unpack(call: kr.KernelCall, value: Array) -> tuple[Array, ...]:
+    return tuple(np.moveaxis(value, call.attrs["axis"], 0))
 
 
 @kr.kernel("SplitV", "cpu")
-def split(call: kr.KernelCall, x: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+def split(call: kr.KernelCall, x: Array) -> tuple[Array, ...]:
     cuts = np.cumsum(call.attrs["num_or_size_splits"])[:-1]
-    return tuple(piece.copy() for piece in np.split(x, cuts, call.attrs["axis"]))
+    return tuple(np.split(x, cuts, call.attrs["axis"]))
 
 
 @kr.kernel("Reverse", "cpu")
-def reverse(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
-    return np.array(np.flip(x, call.attrs["dims"]), order="C")
+def reverse(call: kr.KernelCall, x: Array) -> Array:
+    return np.flip(x, call.attrs["dims"])
 
 
 @kr.kernel("DepthToSpace", "cpu")
-def depth_to_space(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def depth_to_space(call: kr.KernelCall, x: Array) -> Array:
     block = call.attrs["block_size"]
     if call.attrs["data_format"] == "NHWC":
         blocks = x.reshape(*x.shape[:3], block, block, call.output.shape[3])
@@ -87,7 +87,7 @@ def _phases(blocks: tuple[int, ...]) -> list[tuple[slice, ...]]:
 
 
 @kr.kernel("SpaceToBatchND", "cpu")
-def space_to_batch(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def space_to_batch(call: kr.KernelCall, x: Array) -> Array:
     blocks = call.attrs["block_shape"]
     untouched = [(0, 0)] * (x.ndim - 1 - len(blocks))
     padded = np.pad(x, [(0, 0), *call.attrs["paddings"], *untouched])
@@ -95,7 +95,7 @@ def space_to_batch(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
 
 
 @kr.kernel("BatchToSpaceND", "cpu")
-def batch_to_space(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def batch_to_space(call: kr.KernelCall, x: Array) -> Array:
     blocks, shape = call.attrs["block_shape"], call.output.shape
     spatial = [size * block for size, block in zip(x.shape[1:], blocks, strict=False)]
     whole = np.empty((shape[0], *spatial, *shape[1 + len(blocks) :]), x.dtype)

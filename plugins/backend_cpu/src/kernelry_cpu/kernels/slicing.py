@@ -1,14 +1,11 @@
-"""Cutting a window out of a tensor, and putting one in.
-
-Slices are copied, so that a small one never keeps a large buffer alive or sees it donated.
-"""
+"""Cutting a window out of a tensor, and putting one in."""
 
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import kernelry as kr
+from kernelry_cpu.kernels.precision import Array
 
 
 def _index(kept: tuple[range, ...]) -> tuple[slice, ...]:
@@ -21,21 +18,19 @@ def _index(kept: tuple[range, ...]) -> tuple[slice, ...]:
 
 @kr.kernel("Slice", "cpu")
 @kr.kernel("StridedSlice", "cpu")
-def strided_slice(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def strided_slice(call: kr.KernelCall, x: Array) -> Array:
     return np.array(x[_index(call.facts)], order="C")
 
 
 @kr.kernel("StridedSliceUpdate", "cpu")
-def strided_slice_update(
-    call: kr.KernelCall, x: NDArray[Any], update: NDArray[Any]
-) -> NDArray[Any]:
+def strided_slice_update(call: kr.KernelCall, x: Array, update: Array) -> Array:
     result = x.copy()
     result[_index(call.facts)] = update.reshape([len(part) for part in call.facts])
     return result
 
 
 @kr.kernel("PadV2", "cpu")
-def pad(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
+def pad(call: kr.KernelCall, x: Array) -> Array:
     result = np.full(call.output.shape, call.attrs["constant_value"], x.dtype)
     margins = zip(call.attrs["paddings"], x.shape, strict=True)
     result[tuple(slice(before, before + size) for (before, _), size in margins)] = x
@@ -43,7 +38,7 @@ def pad(call: kr.KernelCall, x: NDArray[Any]) -> NDArray[Any]:
 
 
 @kr.kernel("MirrorPad", "cpu")
-def mirror_pad(call: kr.KernelCall, x: NDArray[Any]) -> Any:
+def mirror_pad(call: kr.KernelCall, x: Array) -> Any:
     return np.pad(x, call.attrs["paddings"], call.attrs["mode"]) if x.ndim else x
 
 
@@ -56,7 +51,7 @@ def _overlap(axis: int, start: int, size: int, length: int) -> tuple[tuple[slice
 
 
 @kr.kernel("DynamicSlice", "cpu")
-def dynamic_slice(call: kr.KernelCall, x: NDArray[Any], start: NDArray[Any]) -> NDArray[Any]:
+def dynamic_slice(call: kr.KernelCall, x: Array, start: Array) -> Array:
     axis = call.attrs["axis"]
     in_whole, in_window = _overlap(axis, start.item(), call.attrs["size"], x.shape[axis])
     window = np.zeros(call.output.shape, x.dtype)
@@ -65,9 +60,7 @@ def dynamic_slice(call: kr.KernelCall, x: NDArray[Any], start: NDArray[Any]) -> 
 
 
 @kr.kernel("DynamicUpdateSlice", "cpu")
-def dynamic_update_slice(
-    call: kr.KernelCall, x: NDArray[Any], update: NDArray[Any], start: NDArray[Any]
-) -> NDArray[Any]:
+def dynamic_update_slice(call: kr.KernelCall, x: Array, update: Array, start: Array) -> Array:
     axis = call.attrs["axis"]
     in_whole, in_window = _overlap(axis, start.item(), update.shape[axis], x.shape[axis])
     x[in_whole] = update[in_window]

@@ -4,20 +4,20 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import kernelry as kr
 from kernelry_cpu.kernels.indexing import last_occurrence, ravel, segment_sum, take_or_zero
+from kernelry_cpu.kernels.precision import Array
 
 
 @kr.kernel("SparseFillEmptyRows", "cpu")
 def sparse_fill_empty_rows(
     call: kr.KernelCall,
-    indices: NDArray[Any],
-    values: NDArray[Any],
-    dense_shape: NDArray[Any],
-    default_value: NDArray[Any],
-) -> tuple[NDArray[Any], ...]:
+    indices: Array,
+    values: Array,
+    dense_shape: Array,
+    default_value: Array,
+) -> tuple[Array, ...]:
     rows, row_count = indices[:, 0], int(dense_shape[0])
     if row_count < 0 or np.any((rows < 0) | (rows >= row_count)):
         raise kr.InvalidArgumentError(
@@ -34,8 +34,8 @@ def sparse_fill_empty_rows(
 
 @kr.kernel("SparseReshape", "cpu")
 def sparse_reshape(
-    call: kr.KernelCall, indices: NDArray[Any], input_shape: NDArray[Any], new_shape: NDArray[Any]
-) -> tuple[NDArray[Any], NDArray[Any]]:
+    call: kr.KernelCall, indices: Array, input_shape: Array, new_shape: Array
+) -> tuple[Array, Array]:
     old, new = tuple(input_shape.tolist()), new_shape.tolist()
     size, known = math.prod(old), math.prod(length for length in new if length != -1)
     if new.count(-1) == 1 and known > 0:
@@ -54,9 +54,7 @@ def sparse_reshape(
 
 @kr.kernel("SparseSegmentSum", "cpu")
 @kr.kernel("SparseSegmentMean", "cpu")
-def sparse_segment_reduce(
-    call: kr.KernelCall, data: NDArray[Any], indices: NDArray[Any], ids: NDArray[Any]
-) -> Any:
+def sparse_segment_reduce(call: kr.KernelCall, data: Array, indices: Array, ids: Array) -> Any:
     if np.any(np.diff(ids, prepend=0) < 0):
         raise kr.InvalidArgumentError(f"{call.kernel}: segment_ids must be in order, from 0 up")
     counts = np.bincount(ids)
@@ -66,8 +64,8 @@ def sparse_segment_reduce(
 
 @kr.kernel("SparseToDense", "cpu")
 def sparse_to_dense(
-    call: kr.KernelCall, indices: NDArray[Any], values: NDArray[Any], default_value: NDArray[Any]
-) -> NDArray[Any]:
+    call: kr.KernelCall, indices: Array, values: Array, default_value: Array
+) -> Array:
     targets = ravel(indices.reshape(call.facts), call.output.shape)
     # The default comes last, where the -1 of a place without a value finds it.
     choices = np.append(np.broadcast_to(values, targets.shape), default_value)
