@@ -1,7 +1,8 @@
 """The hooks that plugins implement.
 
 The core calls those below. A package may offer more through `kr.call_hook`: the conformance kit
-calls `kernelry_conformance(kit)`, and the graph plugin `kernelry_graph_ops(ops)`.
+calls `kernelry_conformance(kit)` and `kernelry_benchmarks(suite)`, and the graph plugin
+`kernelry_graph_ops(ops)`.
 """
 
 from typing import TYPE_CHECKING
@@ -11,7 +12,6 @@ import pluggy
 if TYPE_CHECKING:
     import typer
 
-    from kernelry.bench import Suite
     from kernelry.registry import Registry
 
 PLUGIN_API = 1
@@ -28,8 +28,3 @@ def kernelry_register(registry: "Registry") -> None:
 @hookspec
 def kernelry_commands(app: "typer.Typer") -> None:
     """Add commands to `kernelry`."""
-
-
-@hookspec
-def kernelry_benchmarks(suite: "Suite") -> None:
-    """Add rows to `kernelry bench`."""

@@ -127,11 +127,8 @@ def explain(
     spec, device = loaded_registry().get_spec(kernel_name), active_device()
     plan = _plan_for(device, spec.name, _arranged(spec, inputs, meta_of), attrs)
     while casts := plan.call.casts:
-        metas = [
-            _map_input(lambda meta, to=casts.get(name): Meta(meta.shape, to or meta.dtype), given)
-            for name, given in plan.call.inputs.items()
-        ]
-        plan = _plan_for(device, spec.name, metas, attrs)
+        metas = [Meta(x.shape, casts.get(name, x.dtype)) for name, x in plan.call.flat_inputs]
+        plan = _plan_for(device, spec.name, plan.call.group(metas), attrs)
     origin, plugin = (plan.config.origin, plan.config.plugin) if plan.config else (None, None)
     on_device = plan.kind not in ("fallback", "unsupported")
     details = "".join(f"\n  - {each}" for each in plan.declined) if on_device else advice(plan)

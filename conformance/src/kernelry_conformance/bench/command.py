@@ -1,0 +1,125 @@
+"""The `kernelry bench` command."""
+
+import dataclasses
+import json
+import platform
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import kernelry as kr
+from kernelry_conformance.bench.suite import Row, Suite
+from kernelry_conformance.bench.timing import Measurement, measure
+
+FORMAT_VERSION = 1
+
+
+def bench(
+    backend: Annotated[
+        list[str] | None, typer.Option(help="Time this backend; repeatable.")
+    ] = None,
+    row: Annotated[list[str] | None, typer.Option(help="Rows whose name contains this.")] = None,
+    without: Annotated[list[str] | None, typer.Option(help="Leave out this peer.")] = None,
+    option: Annotated[list[str] | None, typer.Option(help="KEY=VALUE for plugins' rows.")] = None,
+    small: Annotated[
+        bool | None,
+        typer.Option("--small/--full", help="Shrink the work. The default without a real GPU."),
+    ] = None,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", help="Write the results here.")
+    ] = None,
+) -> None:
+    """Time each backend beside PyTorch and tinygrad, checking every result first."""
+    devices = _start(backend)
+    if small is None:
+        small = all(each.emulated or each.buffer_kind == "numpy" for each in devices.values())
+    if any("=" not in each for each in option or []):
+        raise kr.InvalidArgumentError(f"each --option is KEY=VALUE, not {option}")
+    suite = Suite(small, dict(each.split("=", 1) for each in option or []))
+    kr.call_hook("kernelry_benchmarks", suite=suite)
+    rows = [
+        each
+        for each in suite.rows
+        if (not row or any(part.lower() in each.name.lower() for part in row))
+        and (each.backends is None or any(name in each.backends for name in devices))
+    ]
+    if not rows:
+        names = "".join(f"\n  {each.name}" for each in suite.rows)
+        raise kr.InvalidArgumentError(f"no row matches these names and backends; there are:{names}")
+    report: dict[str, Any] = {
+        "version": FORMAT_VERSION,
+        "system": platform.platform(),
+        "small": small,
+        "devices": {name: each.device_name for name, each in devices.items()},
+        "rows": [],
+    }
+    for name, each in devices.items():
+        typer.echo(
+            f"{name}: {each.device_name}{' (software: says nothing of speed)' * each.emulated}"
+        )
+    typer.echo("Median time a run, the samples' spread, and speed relative to each peer.")
+    for each_row in rows:
+        report["rows"].append(_run_row(each_row, list(devices), without or []))
+        if json_file is not None:
+            json_file.write_text(json.dumps(report, indent=1), encoding="utf-8")
+    if any(each["error"] for done in report["rows"] for each in done["backends"].values()):
+        raise kr.KernelryError("some results were wrong or failed; see above")
+
+
+def _start(names: list[str] | None) -> dict[str, kr.Backend]:
+    started = {}
+    for name in names or [config.name for config in kr.backends()]:
+        try:
+            with kr.use_backend(name):
+                found = kr.find_backend(name)
+        except kr.BackendError as error:
+            if names:
+                raise
+            typer.echo(f"left out: {error}")
+        else:
+            assert found is not None
+            started[name] = found
+    return started
+
+
+def _run_row(row: Row, backends: list[str], without: list[str]) -> dict[str, Any]:
+    typer.echo(f"\n{row.name}")
+    peers, ours = {}, {}
+    for name, contender in row.peers.items():
+        if name not in without:
+            peers[name] = measure(contender)
+            typer.echo(_line(name, peers[name]))
+    for name in backends:
+        if row.backends is None or name in row.backends:
+            with kr.use_backend(name), kr.fallback("error"):
+                found = measure(row.ours)
+            kr.memory(name)  # Hands the dropped buffers to the pool, so that they can be trimmed.
+            if started := kr.find_backend(name):
+                started.trim()
+            ratios = {
+                peer: theirs.seconds / found.seconds
+                for peer, theirs in peers.items()
+                if theirs.seconds and found.seconds
+            }
+            target = row.targets.get(name)
+            ours[name] = dataclasses.asdict(found) | {"ratios": ratios, "target": target}
+            shown = "".join(f"  {ratio:.2f}x {peer}" for peer, ratio in ratios.items())
+            typer.echo(
+                _line(name, found, shown + (f"  (target {target}x)" if target and ratios else ""))
+            )
+    row.release()
+    measured = {name: dataclasses.asdict(each) for name, each in peers.items()}
+    return {"name": row.name, "peers": measured, "backends": ours}
+
+
+def _line(name: str, found: Measurement, comparison: str = "") -> str:
+    if found.seconds is None:
+        return f"  {name:<16}{f'FAILED: {found.error}' if found.error else f'skipped: {found.skipped}'}"
+    duration = (
+        f"{found.seconds * 1e3:.3f} ms"
+        if found.seconds >= 1e-3
+        else f"{found.seconds * 1e6:.1f} us"
+    )
+    notes = "".join(f"  {key}: {value:.4g}" for key, value in found.notes.items())
+    return f"  {name:<16}{duration:>12}  +-{(found.spread or 0) / 2:<4.0%}{comparison}{notes}"

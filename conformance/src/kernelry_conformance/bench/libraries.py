@@ -1,0 +1,169 @@
+"""One vocabulary of operations in kernelry, PyTorch and tinygrad, so that a row is written once.
+
+Each library does the work in its own usual way: images are NHWC in kernelry and NCHW in the peers.
+"""
+
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import kernelry as kr
+from kernelry_conformance.bench.suite import NotComparable
+
+Array: TypeAlias = np.ndarray[Any, Any]
+Function: TypeAlias = Callable[..., Any]
+
+
+class Kernelry:
+    """The active backend."""
+
+    tanh, relu, softmax = staticmethod(kr.tanh), staticmethod(kr.relu), staticmethod(kr.softmax)
+    exp, wait = staticmethod(kr.exp), staticmethod(kr.synchronize)
+
+    def tensor(self, array: Array) -> Any:
+        backend = kr.find_backend(kr.get_backend())
+        if backend is None or not backend.has_dtype(array.dtype):
+            raise NotComparable(f"it has no {array.dtype}")
+        return kr.asarray(array)
+
+    def images(self, array: Array) -> Any:
+        return self.tensor(array)
+
+    def filter(self, array: Array) -> Any:
+        return self.tensor(array)
+
+    def read(self, tensor: Any) -> Array:
+        return np.asarray(tensor.numpy())
+
+    def prepare(self, function: Function, *, jit: bool) -> Function:
+        return kr.jit(function) if jit else function
+
+    def matmul(self, a: Any, b: Any, transpose_a: bool, transpose_b: bool) -> Any:
+        if not (transpose_a or transpose_b):
+            return kr.matmul(a, b)
+        attrs = {"transpose_a": transpose_a, "transpose_b": transpose_b}
+        return kr.run_kernel("BatchMatMul", [a, b], attrs)
+
+    def sum(self, x: Any, axis: int) -> Any:
+        return kr.sum(x, axis=axis)
+
+    def transpose(self, x: Any) -> Any:
+        return x.T
+
+    def conv(self, x: Any, weight: Any, stride: int, pad: int) -> Any:
+        return kr.conv2d(x, weight, strides=stride, pad=pad)
+
+    def batch_norm(self, x: Any, mean: Any, variance: Any, scale: Any, offset: Any) -> Any:
+        inputs = {"x": x, "mean": mean, "variance": variance, "scale": scale, "offset": offset}
+        return kr.run_kernel("FusedBatchNorm", inputs, {"variance_epsilon": 1e-5})
+
+    def max_pool(self, x: Any) -> Any:
+        return kr.run_kernel("MaxPool", [x], {"filter_size": 3, "strides": 2, "pad": 1})
+
+    def average_pixels(self, x: Any) -> Any:
+        return kr.mean(x, axis=(1, 2))
+
+
+class _Peer:
+    """What PyTorch's and tinygrad's tensors spell alike."""
+
+    def tensor(self, array: Array) -> Any:
+        raise NotImplementedError
+
+    def images(self, array: Array) -> Any:
+        return self.tensor(np.ascontiguousarray(array.transpose(0, 3, 1, 2)))
+
+    def filter(self, array: Array) -> Any:
+        return self.tensor(np.ascontiguousarray(array.transpose(3, 2, 0, 1)))
+
+    def tanh(self, x: Any) -> Any:
+        return x.tanh()
+
+    def exp(self, x: Any) -> Any:
+        return x.exp()
+
+    def relu(self, x: Any) -> Any:
+        return x.relu()
+
+    def softmax(self, x: Any) -> Any:
+        return x.softmax(-1)
+
+    def matmul(self, a: Any, b: Any, transpose_a: bool, transpose_b: bool) -> Any:
+        return (a.T if transpose_a else a) @ (b.T if transpose_b else b)
+
+    def sum(self, x: Any, axis: int) -> Any:
+        return x.sum(axis)
+
+    def transpose(self, x: Any) -> Any:
+        return x.T.contiguous()
+
+    def average_pixels(self, x: Any) -> Any:
+        return x.mean((2, 3))
+
+
+class PyTorch(_Peer):
+    """Eager PyTorch with tf32 off: on its GPU if it has one, else on the host."""
+
+    def __init__(self) -> None:
+        torch = self._torch = importlib.import_module("torch")
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.benchmark = True
+        self._device = "cpu"
+        if torch.cuda.is_available():
+            self._device = "cuda"
+        elif torch.backends.mps.is_available():
+            self._device = "mps"
+
+    def tensor(self, array: Array) -> Any:
+        return self._torch.from_numpy(array).to(self._device)
+
+    def read(self, tensor: Any) -> Array:
+        return np.asarray(tensor.cpu().numpy())
+
+    def wait(self) -> None:
+        getattr(self._torch, self._device).synchronize()
+
+    def prepare(self, function: Function, *, jit: bool) -> Function:
+        return function
+
+    def conv(self, x: Any, weight: Any, stride: int, pad: int) -> Any:
+        return self._torch.nn.functional.conv2d(x, weight, stride=stride, padding=pad)
+
+    def batch_norm(self, x: Any, mean: Any, variance: Any, scale: Any, offset: Any) -> Any:
+        return self._torch.nn.functional.batch_norm(x, mean, variance, scale, offset)
+
+    def max_pool(self, x: Any) -> Any:
+        return self._torch.nn.functional.max_pool2d(x, 3, 2, 1)
+
+
+class Tinygrad(_Peer):
+    """tinygrad on OpenCL, without its kernel search, and always under its jit."""
+
+    def __init__(self) -> None:
+        os.environ.setdefault("DEV", "CL")
+        self._tinygrad = importlib.import_module("tinygrad")
+
+    def tensor(self, array: Array) -> Any:
+        return self._tinygrad.Tensor(array, device="CL").realize()
+
+    def read(self, tensor: Any) -> Array:
+        return np.asarray(tensor.numpy())
+
+    def wait(self) -> None:
+        self._tinygrad.Device["CL"].synchronize()
+
+    def prepare(self, function: Function, *, jit: bool) -> Function:
+        realized: Function = self._tinygrad.TinyJit(lambda *inputs: function(*inputs).realize())
+        return realized
+
+    def conv(self, x: Any, weight: Any, stride: int, pad: int) -> Any:
+        return x.conv2d(weight, stride=stride, padding=pad)
+
+    def batch_norm(self, x: Any, mean: Any, variance: Any, scale: Any, offset: Any) -> Any:
+        return x.batchnorm(scale, offset, mean, (variance + 1e-5).rsqrt())
+
+    def max_pool(self, x: Any) -> Any:
+        return x.max_pool2d(3, stride=2, padding=1)
