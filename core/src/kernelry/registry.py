@@ -81,6 +81,7 @@ class _Copy(NamedTuple):
 _Table: TypeAlias = tuple[str, str]
 _BACKENDS, _SPECS, _DTYPES = ("backend", ""), ("spec", ""), ("dtype", "")
 _GRADIENTS, _COMPOSITES = ("gradient", ""), ("composite", "")
+_DERIVED_GRADIENTS = ("derived gradient", "")
 
 
 class Registry:
@@ -148,7 +149,12 @@ class Registry:
         return self._add(("kernel", backend_name), name, config, override)
 
     def register_gradient(
-        self, kernel_name: str | Spec, grad_func: GradFunc, *, override: bool = False
+        self,
+        kernel_name: str | Spec,
+        grad_func: GradFunc,
+        *,
+        override: bool = False,
+        derived: bool = False,
     ) -> Registration:
         """Register a kernel's gradient, for all backends.
 
@@ -157,9 +163,13 @@ class Registry:
         the functions that are wanted are kept, and with them only the tensors that they mention.
         A list input maps to a list of functions, and a tuple of names to one function that
         returns a tuple. With several outputs, `output` and `dy` are tuples.
+
+        A `derived` gradient is one that a tool worked out. It gives way to a registered gradient
+        and to a composite.
         """
         _require_callable(grad_func, f"the gradient of {name_of(kernel_name)}")
-        return self._add(_GRADIENTS, name_of(kernel_name), grad_func, override)
+        table = _DERIVED_GRADIENTS if derived else _GRADIENTS
+        return self._add(table, name_of(kernel_name), grad_func, override or derived)
 
     def register_composite(
         self, kernel_name: str | Spec, func: CompositeFunc, *, override: bool = False
@@ -253,6 +263,8 @@ class Registry:
     def get_gradient(self, kernel_name: str | Spec) -> GradFunc | None:
         """A kernel's registered gradient."""
         func: GradFunc | None = self._newest(_GRADIENTS, name_of(kernel_name))
+        if func is None and self.get_composite(kernel_name) is None:
+            func = self._newest(_DERIVED_GRADIENTS, name_of(kernel_name))
         return func
 
     def get_composite(self, kernel_name: str | Spec) -> CompositeFunc | None:

@@ -115,7 +115,8 @@ def _run_row(row: Row, backends: list[str], without: list[str]) -> dict[str, Any
 
 def _line(name: str, found: Measurement, comparison: str = "") -> str:
     if found.seconds is None:
-        return f"  {name:<16}{f'FAILED: {found.error}' if found.error else f'skipped: {found.skipped}'}"
+        reason = f"FAILED: {found.error}" if found.error else f"skipped: {found.skipped}"
+        return f"  {name:<16}{reason}"
     duration = (
         f"{found.seconds * 1e3:.3f} ms"
         if found.seconds >= 1e-3

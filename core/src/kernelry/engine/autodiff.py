@@ -285,7 +285,7 @@ def _snapshot(tree: Any) -> Any:
 
 
 def _renewed(tree: Any) -> tuple[Any, list[Tensor], Callable[[Sequence[Any]], Any]]:
-    """A tree with its tensors as new values; those tensors; and how to put others in their place."""
+    """A tree with its tensors as new values; those tensors; and how to put others there."""
     leaves, structure = trees.flatten(tree)
     places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]

@@ -52,7 +52,8 @@ class _Debugger:
         leaked = _unowned_buffers(plan.device) - unowned
         if leaked > 0:
             raise DebugError(
-                f"{plan.call} leaked {leaked} buffers on {plan.device.label}, called from {user_line()}"
+                f"{plan.call} leaked {leaked} buffers on {plan.device.label}, "
+                f"called from {user_line()}"
             )
         for output in [] if had_nan else outputs:
             if (place := _first_nan(output)) is not None:

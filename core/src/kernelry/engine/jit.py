@@ -100,8 +100,8 @@ class _Jitted:
             self._count += 1
             if self._count == RECORDINGS_BEFORE_WARNING:
                 self._warn(
-                    f"has been recorded {self._count} times. Each new shape or Python value records "
-                    "it again; pass what changes as a 0-d tensor, and keep shapes fixed"
+                    f"has been recorded {self._count} times. Each new shape or Python value "
+                    "records it again; pass what changes as a 0-d tensor, and keep shapes fixed"
                 )
             try:
                 recording = _Recording(self._function, device, structure, leaves)

@@ -42,7 +42,9 @@ def one_of(value: Any, choices: Collection[str], name: str) -> str:
 
 def integers(value: Any, name: str, length: int | None = None) -> tuple[int, ...]:
     """An attribute as a tuple of integers; one number is repeated to `length`."""
-    values = value if isinstance(value, tuple | list) else (value,) * (length or 1)
+    values = (
+        value if isinstance(value, tuple | list) else (value,) * (1 if length is None else length)
+    )
     if not all(isinstance(each, int) and not isinstance(each, bool) for each in values):
         raise DTypeError(f"{name} must be an integer or a list of integers, not {value!r}")
     require(length in (None, len(values)), f"{name} must have {length} values, not {value!r}")
