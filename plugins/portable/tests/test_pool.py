@@ -47,7 +47,7 @@ def test_a_full_driver_gets_the_idle_buffers_back_before_the_error():
     memory = Memory(4096)
     memory.borrow(3072)
     memory.pool.take(2048)
-    with pytest.raises(kr.OutOfMemoryError, match="3,072 bytes while 2,048 .*the driver is full"):
+    with pytest.raises(kr.OutOfMemoryError, match=r"3,072 bytes while 2,048 .*the driver is full"):
         memory.pool.take(3072)
     memory.pool.close()
     assert memory.free == 4096

@@ -96,6 +96,7 @@ class OpenCLBackend(kp.ShaderBackend):
     def read(self, buffer: kp.Buffer, data: np.ndarray[Any, Any]) -> None:
         with translated_errors("read a buffer"):
             cl.enqueue_copy(self.queue, data, buffer.handle)
+            self._writes.clear()
 
     def copy_words(self, source: kp.Buffer, target: kp.Buffer, count: int) -> None:
         with self.lock, translated_errors("copy a buffer"):

@@ -25,6 +25,7 @@ else:
     library = ctypes.CDLL(cl._cl.__file__)
 library.clCreateKernel.restype = ctypes.c_void_p
 
+_STATUS_NAMES = {code: name for name, code in vars(cl.status_code).items() if name.isupper()}
 _FULL = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 # Drivers have no one code for a lost device; these are what a fault or a reset shows up as.
 _LOST = (
@@ -40,7 +41,7 @@ def check(status: int, action: str) -> None:
     """Raise the error for an OpenCL status, unless that is success."""
     if not status:
         return
-    message = f"OpenCL failed to {action}: {cl.status_code.to_string(status, 'error %d')}"
+    message = f"OpenCL failed to {action}: {_STATUS_NAMES.get(status, status)}"
     if status in _FULL:
         raise kr.OutOfMemoryError(message)
     if status == cl.status_code.INVALID_WORK_GROUP_SIZE:

@@ -2,6 +2,7 @@
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_opencl.dialect import OPENCL
 
 KERNELRY_API = 1
 
@@ -26,3 +27,8 @@ _FACTORY = kp.ShaderFactory(
 @kr.hookimpl
 def kernelry_register(registry: kr.Registry) -> None:
     registry.register_backend("opencl", _FACTORY, priority=40, inherits=("portable",))
+
+
+@kr.hookimpl
+def kernelry_dialects(dialects: dict[str, kp.Dialect]) -> None:
+    dialects.update(opencl=OPENCL)

@@ -90,10 +90,8 @@ class Kernel:
         self._bound: list[kp.Buffer | None] = [None] * len(ranges)
 
         status = c_int()
-        address = c_void_p(program.handle.int_ptr)
-        self._handle = c_void_p(
-            library.clCreateKernel(address, shader.entry.encode(), byref(status))
-        )
+        address, entry = c_void_p(program.handle.int_ptr), shader.entry.encode()
+        self._handle = c_void_p(library.clCreateKernel(address, entry, byref(status)))
         check(status.value, f"find the entry point {shader.entry!r} of {shader.name}")
         weakref.finalize(self, library.clReleaseKernel, self._handle).atexit = False
         for position, scalar in enumerate(shader.scalars):

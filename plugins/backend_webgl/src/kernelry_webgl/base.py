@@ -4,7 +4,7 @@ import contextlib
 import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import moderngl
@@ -12,7 +12,7 @@ import numpy as np
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_webgl.context import open_context
+from kernelry_webgl.context import list_devices, open_context
 from kernelry_webgl.dialect import dialect_for
 
 Words = np.ndarray[Any, Any]
@@ -43,7 +43,6 @@ class GLBackend(kp.ShaderBackend):
         self.context, listing, index = open_context(self.gl_version, device)
         self.gl = self.context.gl
         self._commands: deque[tuple[str, Callable[..., None], tuple[Any, ...]]] = deque()
-        self._is_current = self._is_released = False
         self._scalar_blocks: dict[bytes, moderngl.Buffer] = {}
         with self.context.current():
             self._query = self.gl.query(time=True)
@@ -68,13 +67,7 @@ class GLBackend(kp.ShaderBackend):
     @contextlib.contextmanager
     def current(self, action: str = "run a call") -> Iterator[moderngl.Context]:
         """Make the context current, with queued commands issued, and raise GL's errors after."""
-        with self.lock, contextlib.ExitStack() as stack:
-            if self._is_released:
-                self.check_usable()
-            if not self._is_current:
-                stack.enter_context(self.context.current())
-                self._is_current = True
-                stack.callback(setattr, self, "_is_current", False)
+        with self.lock, self.context.current():
             try:
                 self._issue_commands()
                 yield self.gl
@@ -164,6 +157,10 @@ class GLBackend(kp.ShaderBackend):
             for buffer in buffers:
                 buffer.handle.release()
 
+    def devices(self) -> Sequence[str]:
+        found = list_devices(self.gl_version, until_discrete=False)
+        return [device.name for device in found.values()]
+
     def flush(self) -> None:
         # Giving up the context submits what was issued in it.
         if self._commands:
@@ -177,5 +174,4 @@ class GLBackend(kp.ShaderBackend):
     def close_device(self) -> None:
         self._commands.clear()
         self._scalar_blocks.clear()
-        self._is_released = True
         self.context.close()

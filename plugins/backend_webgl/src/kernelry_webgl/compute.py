@@ -17,8 +17,9 @@ _SHADER_STORAGE_BUFFER_OFFSET_ALIGNMENT = 0x90DF
 # moderngl holds sizes in a C int.
 _BUFFER_BYTES = 2**31 - 16
 _STAGING_BYTES = 16 << 20
-# Without this, later launches, copies and reads need not see what a launch stored.
-_BARRIERS = moderngl.Context.SHADER_STORAGE_BARRIER_BIT | moderngl.Context.BUFFER_UPDATE_BARRIER_BIT
+# What shaders store is ordered with later shaders, and with later transfers, only by a barrier.
+_BEFORE_SHADERS = moderngl.Context.SHADER_STORAGE_BARRIER_BIT
+_BEFORE_TRANSFERS = moderngl.Context.BUFFER_UPDATE_BARRIER_BIT
 
 
 class OpenGLBackend(GLBackend):
@@ -74,6 +75,7 @@ class OpenGLBackend(GLBackend):
         return kp.Buffer(handle, capacity, min(capacity, self.limits.binding_bytes))
 
     def write_now(self, buffer: kp.Buffer, data: Words) -> None:
+        self.gl.memory_barrier(_BEFORE_TRANSFERS)
         buffer.handle.write(data)
 
     def read(self, buffer: kp.Buffer, data: Words) -> None:
@@ -87,11 +89,17 @@ class OpenGLBackend(GLBackend):
             target = data.view(np.uint8)
             for offset in range(0, data.nbytes, _STAGING_BYTES):
                 part = target[offset : offset + _STAGING_BYTES]
-                gl.copy_buffer(self._staging, buffer.handle, part.nbytes, read_offset=offset)
+                self._copy_now(buffer.handle, self._staging, part.nbytes, offset)
                 self._staging.read_into(part, part.nbytes)
 
     def copy_words(self, source: kp.Buffer, target: kp.Buffer, count: int) -> None:
-        self.deferred("", self.gl.copy_buffer)(target.handle, source.handle, 4 * count)
+        self.deferred("", self._copy_now)(source.handle, target.handle, 4 * count, 0)
+
+    def _copy_now(
+        self, source: moderngl.Buffer, target: moderngl.Buffer, nbytes: int, source_offset: int
+    ) -> None:
+        self.gl.memory_barrier(_BEFORE_TRANSFERS)
+        self.gl.copy_buffer(target, source, nbytes, read_offset=source_offset)
 
     def borrow(self, native: Any) -> kp.Buffer:
         if not isinstance(native, moderngl.Buffer) or native.ctx is not self.gl:
@@ -130,6 +138,6 @@ class _ComputeProgram(kp.Program):
             if scalars:
                 bind_scalars(scalars)
             run(x, y, z)
-            barrier(_BARRIERS)
+            barrier(_BEFORE_SHADERS)
 
         return backend.deferred(self.shader.name, dispatch)

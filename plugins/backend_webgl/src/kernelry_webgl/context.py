@@ -3,20 +3,19 @@
 import contextlib
 import ctypes
 import functools
-import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import moderngl
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_webgl.window_systems import State, desktop, egl
 
 _EMULATED = ("llvmpipe", "softpipe", "swiftshader", "software", "basic render", "gdi generic")
 _DISCRETE = ("nvidia", "geforce", "quadro", "radeon rx", "radeon pro", "arc(tm) a", "arc(tm) b")
 _MOST_DEVICES = 32
-_EGL_DRAW, _EGL_READ = 0x3059, 0x305A
 
 
 class Context:
@@ -31,46 +30,48 @@ class Context:
         settings: dict[str, Any] = {}
         if egl_device is not None:
             settings = {"backend": "egl", "device_index": egl_device, **_egl_paths()}
-        self._egl = None if egl_device is None else _load_egl()
+        self._system = system = desktop() if egl_device is None else egl()
+        previous = system.state()
         # moderngl would hand the newest context to a user's own `get_context()`.
-        users_default = moderngl._store.default_context  # type: ignore[attr-defined]
-        with self._restoring():
-            self.gl: Any = moderngl.create_context(version, standalone=True, **settings)
-            self.renderer: str = self.gl.info["GL_RENDERER"]
-            self.gl.clear_errors()  # `info` asks for names that older versions lack.
-            self.gl.__exit__(None, None, None)
-        moderngl._store.default_context = users_default  # type: ignore[attr-defined]
+        store: Any = moderngl._store  # type: ignore[attr-defined]
+        users_default = store.default_context
+        self.gl: Any = moderngl.create_context(version, standalone=True, **settings)
+        store.default_context = users_default
+        self._state = system.state()
+        self.renderer: str = self.gl.info["GL_RENDERER"]
+        self.gl.clear_errors()  # `info` asks for names that older versions lack.
+        self._restore(previous)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Make the context current on this thread. It does not nest, and takes no lock."""
-        with self._restoring(), self.gl:
-            yield
-
-    @contextlib.contextmanager
-    def _restoring(self) -> Iterator[None]:
-        # On EGL moderngl leaves no context current, and then the user's own GL calls vanish.
-        egl = self._egl
-        if egl is None or not (previous := egl.eglGetCurrentContext()):
+        """Make the context current on this thread, then put back what was. It takes no lock."""
+        if not self._state:
+            raise kr.BackendError(f"{self.renderer} was closed; select the backend again")
+        previous = self._system.state()
+        if previous == self._state:
             yield
             return
-        surfaces = map(egl.eglGetCurrentSurface, (_EGL_DRAW, _EGL_READ))
-        state = [egl.eglGetCurrentDisplay(), *surfaces, previous]
+        self._system.make_current(*self._state)
+        if self._system.context() != self._state[-1]:
+            raise kr.BackendError(
+                f"the GL context on {self.renderer} cannot be made current: the device is lost, "
+                "or this thread has a context of another window system"
+            )
         try:
             yield
         finally:
-            egl.eglMakeCurrent(*map(ctypes.c_void_p, state))
+            self._restore(previous)
+
+    def _restore(self, previous: State) -> None:
+        state = previous if previous[-1] else self._system.without_context(self._state)
+        self._system.make_current(*state)
 
     def integer(self, name: int) -> int:
         """Read a limit that moderngl does not list. The context must be current."""
+        address = self.gl.mglo._context.load_opengl_function("glGetInteger64v")
         value = ctypes.c_int64()
-        self._function("glGetInteger64v", ctypes.c_uint, ctypes.c_void_p)(name, ctypes.byref(value))
+        ctypes.CFUNCTYPE(None, ctypes.c_uint, ctypes.c_void_p)(address)(name, ctypes.byref(value))
         return value.value
-
-    def _function(self, name: str, *arguments: Any) -> Callable[..., None]:
-        address = self.gl.mglo._context.load_opengl_function(name)
-        function: Callable[..., None] = ctypes.CFUNCTYPE(None, *arguments)(address)
-        return function
 
     def check(self, action: str) -> None:
         """Raise the error that GL has kept quiet about, if any. The context must be current."""
@@ -87,39 +88,42 @@ class Context:
 
     def close(self) -> None:
         """Destroy the context and every object in it."""
+        self._state = ()
         self.gl.release()
 
 
 def open_context(version: int, wanted: int | str | None) -> tuple[Context, list[kp.Device], int]:
-    """Return a context on the wanted device, with the list of devices and its index there."""
-    sources = _list_devices(version)
-    devices = list(sources.values())
+    """Return a context on the wanted device, the devices seen, and its index among those."""
+    found = list_devices(version, until_discrete=wanted is None)
+    devices = list(found.values())
     index = kp.choose_device(devices, wanted)
-    return Context(version, list(sources)[index]), devices, index
+    return Context(version, list(found)[index]), devices, index
 
 
 @functools.cache
-def _list_devices(version: int) -> dict[int | None, kp.Device]:
-    """Open each device once, since only a context tells its name."""
+def list_devices(version: int, *, until_discrete: bool) -> dict[int | None, kp.Device]:
+    """Return the devices by `egl_device`. Each has to be opened: only a context tells its name."""
     devices: dict[int | None, kp.Device] = {}
-    failures: list[str] = []
-    has_egl = sys.platform not in ("darwin", "win32")
-    indices = itertools.takewhile(
-        lambda _: not any("requested device index" in failure for failure in failures),
-        range(_MOST_DEVICES if has_egl else 0),
-    )
-    for source in itertools.chain(indices, [None]):
-        if source is None and devices:
-            break
+    failures: dict[str, str] = {}
+
+    def add(source: int | None) -> bool:
+        """Try a device, and say whether to look further."""
         try:
             context = Context(version, source)
         except Exception as error:  # glcontext raises bare Exceptions.
-            failures.append(f"{'window system' if source is None else 'EGL'}: {error}")
-        else:
-            devices[source] = kp.Device(context.renderer, _kind(context.renderer))
-            context.close()
+            failures.setdefault("the desktop" if source is None else "EGL", str(error))
+            return "requested device index" not in str(error)
+        context.close()
+        devices[source] = device = kp.Device(context.renderer, _kind(context.renderer))
+        return not (until_discrete and device.kind is kp.DeviceKind.DISCRETE)
+
+    for index in range(0 if sys.platform in ("darwin", "win32") else _MOST_DEVICES):
+        if not add(index):
+            break
     if not devices:
-        causes = "; ".join(dict.fromkeys([failures[0], failures[-1]]))
+        add(None)
+    if not devices:
+        causes = "; ".join(f"on {system}: {cause}" for system, cause in failures.items())
         number = f"{version // 100}.{version // 10 % 10}"
         raise kr.BackendError(f"no OpenGL {number} context can be made ({causes})")
     return devices
@@ -143,11 +147,3 @@ def _egl_paths() -> dict[str, str]:
             return {"libgl": name, "libegl": "libEGL.so.1"}
     # EGL can give out GL's functions by itself.
     return {"libgl": "libEGL.so.1", "libegl": "libEGL.so.1"}
-
-
-@functools.cache
-def _load_egl() -> ctypes.CDLL:
-    egl = ctypes.CDLL("libEGL.so.1")
-    for name in ("eglGetCurrentContext", "eglGetCurrentDisplay", "eglGetCurrentSurface"):
-        getattr(egl, name).restype = ctypes.c_void_p
-    return egl

@@ -182,7 +182,11 @@ class FragmentProgram(kp.Program):
         self._inputs = [k for k, binding in enumerate(shader.bindings) if not binding.writable]
         self._outputs = [k for k, binding in enumerate(shader.bindings) if binding.writable]
         with backend.compiling(shader) as gl:
-            program: Any = gl.program(_VERTEX_SOURCE, shader.source)
+            sources = [_VERTEX_SOURCE, shader.source]
+            if "GL_ARB_ES3_compatibility" not in gl.extensions:
+                # macOS takes no ES shaders, but nearly all of their language is GLSL 3.30 too.
+                sources = [source.replace("#version 300 es", "#version 330") for source in sources]
+            program: Any = gl.program(*sources)
             for unit, index in enumerate(self._inputs):
                 # The compiler removes a sampler that goes unused.
                 if sampler := program.get(shader.bindings[index].name, None):

@@ -95,7 +95,8 @@ def _pack(width: int) -> kp.Shader:
     uvec4 words = uvec4(0u);
     for (int lane = 0; lane < 4; lane++) {{
         int position = 4 * at.x + lane, i = start + position * inner_stride;
-        if (position < inner) words[lane] = texelFetch(source, ivec2(i % {width}, i / {width}), 0).r;
+        ivec2 texel = ivec2(i % {width}, i / {width});
+        if (position < inner) words[lane] = texelFetch(source, texel, 0).r;
     }}
     target = words;"""
     scalars = ["lines", "inner", "line_stride", "inner_stride"]

@@ -2,6 +2,7 @@
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_webgl.dialect import COMPUTE, FRAGMENT
 
 KERNELRY_API = 1
 
@@ -28,3 +29,8 @@ def kernelry_register(registry: kr.Registry) -> None:
     ):
         factory = kp.ShaderFactory(name, module, class_name, "moderngl", _ADVICE)
         registry.register_backend(name, factory, priority=priority, inherits=("portable",))
+
+
+@kr.hookimpl
+def kernelry_dialects(dialects: dict[str, kp.Dialect]) -> None:
+    dialects.update(opengl=COMPUTE, webgl=FRAGMENT)

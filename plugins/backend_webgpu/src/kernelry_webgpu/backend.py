@@ -13,8 +13,6 @@ from kernelry_webgpu.commands import CommandBatch
 from kernelry_webgpu.dialect import dialect_for
 from kernelry_webgpu.driver import (
     address,
-    checked,
-    ffi,
     list_adapters,
     owner,
     release_device,
@@ -142,7 +140,7 @@ class WebGPUBackend(kp.ShaderBackend):
             self.batch.begin_pass()
             self.batch.submit()
             self._written_bytes = 0
-            checked.wgpuDevicePoll(address(self.device), True, ffi.NULL)
+            self.batch.wait()
 
     def start_timer(self) -> kr.Timer:
         if "timestamp-query" in self.device.features:

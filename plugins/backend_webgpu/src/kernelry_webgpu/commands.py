@@ -10,6 +10,8 @@ from kernelry_webgpu.driver import address, checked, ffi, lib, read_mapped
 
 # A submission costs as much as dozens of launches, and the device idles until it comes.
 BATCH_LAUNCHES = 96
+# Each submission holds host memory until it has run, so the host may only get so far ahead.
+_SUBMISSIONS_AHEAD = 64
 _STAGING_BYTES = 16 << 20
 
 _Usage = wgpu.BufferUsage
@@ -35,6 +37,7 @@ class CommandBatch:
         self.compute_pass: Any = None
         self.pipeline: Any = None
         self.launches = 0
+        self._submissions = 0
 
     def begin_pass(self, descriptor: Any = ffi.NULL) -> Any:
         """Open the pass that launches share."""
@@ -75,6 +78,7 @@ class CommandBatch:
             self.copy(source, self._staging, part.nbytes, offset)
             self.submit()
             read_mapped(self._device, self._staging, part)
+            self._submissions = 0
 
     def submit(self) -> None:
         """Send the waiting commands to the device. If one is invalid, all are dropped."""
@@ -86,12 +90,20 @@ class CommandBatch:
             if names:
                 encoder.resolve_query_set(self._timestamps, 0, 2 * len(names), self._resolved, 0)
             self._device.queue.submit([encoder.finish()])
+            self._submissions += 1
+            if self._submissions >= _SUBMISSIONS_AHEAD:
+                self.wait()
         except wgpu.GPUError as error:
             raise self._backend.lose(error) from None
         finally:
             self._encoder, self.launches = None, 0
         if names:
             self._report_timestamps(names)
+
+    def wait(self) -> None:
+        """Wait for what has been submitted."""
+        checked.wgpuDevicePoll(address(self._device), True, ffi.NULL)
+        self._submissions = 0
 
     def _report_timestamps(self, names: list[str]) -> None:
         ticks = np.empty(2 * len(names), np.int64)

@@ -2,6 +2,7 @@
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_webgpu.dialect import WGSL
 
 KERNELRY_API = 1
 
@@ -24,3 +25,8 @@ _FACTORY = kp.ShaderFactory(
 @kr.hookimpl
 def kernelry_register(registry: kr.Registry) -> None:
     registry.register_backend("webgpu", _FACTORY, priority=30, inherits=("portable",))
+
+
+@kr.hookimpl
+def kernelry_dialects(dialects: dict[str, kp.Dialect]) -> None:
+    dialects.update(webgpu=WGSL)

@@ -101,6 +101,7 @@ class ShaderBackend(kr.Backend):
         self.timers: list[_Timer] = []
         self._unusable = ""
         self._programs: dict[Shader, Program] = {}
+        self._tables: dict[bytes, Buffer] = {}
         self._pool = BufferPool(
             self._create_if_usable,
             self.destroy_buffers,
@@ -186,6 +187,21 @@ class ShaderBackend(kr.Backend):
 
         return run
 
+    def bind(self, kernel_func: Callable[..., Any], call: kr.KernelCall) -> Callable[..., Any]:
+        """Let a kernel that has a `bind(call)` of its own supply its prepared closure."""
+        bind_itself: Callable[..., Callable[..., Any]] | None = getattr(kernel_func, "bind", None)
+        return bind_itself(call) if bind_itself else super().bind(kernel_func, call)
+
+    def table(self, array: Array) -> Buffer:
+        """Return a buffer with these elements that lasts as long as the backend, outside the pool."""
+        stored = array.astype(self.storage[array.dtype]).tobytes()
+        stored += bytes(16 - len(stored) % 16)
+        with self.lock:
+            if stored not in self._tables:
+                self._tables[stored] = buffer = self._create_if_usable(len(stored))
+                self.write(buffer, np.frombuffer(stored, np.uint32).copy())
+            return self._tables[stored]
+
     def stored_bytes(self, meta: kr.Meta) -> int:
         """Return the bytes that a tensor takes in a buffer."""
         return meta.size * self.storage[meta.dtype].itemsize
@@ -221,10 +237,10 @@ class ShaderBackend(kr.Backend):
         return buffer.handle
 
     def wrap(self, native: Any, meta: kr.Meta) -> Buffer:
-        source = self.borrow(native)
-        if source.capacity < 4 * self._stored_words(meta):
+        source, needed = self.borrow(native), 4 * self._stored_words(meta)
+        if source.capacity < needed:
             raise kr.InvalidArgumentError(
-                f"a {meta.dtype} tensor of shape {meta.shape} takes {4 * self._stored_words(meta):,} "
+                f"a {meta.dtype} tensor of shape {meta.shape} takes {needed:,} "
                 f"bytes on this device, but the object to wrap holds {source.capacity:,}"
             )
         buffer = self.copy(source, meta)
@@ -283,6 +299,7 @@ class ShaderBackend(kr.Backend):
                 self.synchronize()
             with contextlib.suppress(kr.BackendError):
                 self._pool.close()
+                self.destroy_buffers(list(self._tables.values()))
             self._unusable = f"{self.device_name} was closed; select the backend again"
             self._programs.clear()
             self.close_device()

@@ -39,7 +39,7 @@ class ShaderFactory:
     module: str
     class_name: str
     library: str
-    advice: Mapping[str, str]
+    advice: Mapping[str, str] = field(repr=False)
     switches: Mapping[str, bool] = field(default_factory=dict)
 
     def __call__(self, **options: Any) -> ShaderBackend:
@@ -65,7 +65,7 @@ class ShaderFactory:
         return backend
 
     def _remedy(self, error: Exception) -> str:
-        if isinstance(error, ModuleNotFoundError):
+        if isinstance(error, ModuleNotFoundError) and error.name == self.library:
             return f"Run `pip install {self.library}`."
         return self.advice.get(sys.platform, self.advice["linux"])
 

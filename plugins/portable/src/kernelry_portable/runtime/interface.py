@@ -11,7 +11,7 @@ import math
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,8 +115,8 @@ class Shader:
     group_shape: Grid = (1, 1, 1)
     entry: str = "run"
     """The entry point in OpenCL C and WGSL; in GLSL it is always `main`."""
-    name: str = "kernel"
-    """What error messages call the shader."""
+    name: str = field(default="kernel", compare=False)
+    """What errors and timers call the shader. Shaders that differ only in it share a program."""
     options: tuple[str, ...] = ()
     """Options for the compiler, where the driver takes any."""
     trusted: bool = False

@@ -1,0 +1,146 @@
+"""Drivers that are missing or broken, forks and exits: what needs a process of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import kernelry as kr
+import kernelry_portable as kp
+
+GPU_BACKENDS = ("opencl", "webgpu", "opengl", "webgl")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="hides drivers the Linux way")
+
+
+def run(script, **environment):
+    finished = subprocess.run(
+        [sys.executable, "-c", "import kernelry as kr\n" + textwrap.dedent(script)],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert (finished.returncode, finished.stderr) == (0, "")
+    return finished.stdout
+
+
+def working_backends():
+    names = []
+    for name in GPU_BACKENDS:
+        try:
+            kr.find_backend(name)
+        except kr.BackendError:
+            continue
+        names.append(name)
+    if not names:
+        pytest.skip("no GPU backend starts")
+    return names
+
+
+def test_loading_the_plugins_imports_no_driver():
+    script = """
+        import sys
+        print(*[entry.name for entry in kr.backends()])
+        print({"pyopencl", "wgpu", "moderngl"} & set(sys.modules))
+    """
+    names, imported = run(script).splitlines()
+    assert [name for name in names.split() if name in GPU_BACKENDS] == list(GPU_BACKENDS)
+    assert imported == "set()"
+
+
+@linux_only
+def test_a_missing_driver_is_explained_with_what_to_install(tmp_path):
+    script = f"""
+        for name in {GPU_BACKENDS}:
+            try:
+                kr.set_backend(name)
+            except kr.BackendError as error:
+                print(error)
+        print(kr.get_backend())
+    """
+    hidden = ("OCL_ICD_VENDORS", "VK_ICD_FILENAMES", "VK_DRIVER_FILES", "__EGL_VENDOR_LIBRARY_DIRS")
+    environment = dict.fromkeys((*hidden, "KERNELRY_CACHE_DIR"), tmp_path)
+    opencl, webgpu, opengl, webgl, chosen = run(
+        script,
+        **environment,
+        __EGL_VENDOR_LIBRARY_FILENAMES=tmp_path,
+        DISPLAY="",
+        KERNELRY_BACKEND="",
+    ).splitlines()
+    assert "no OpenCL driver" in opencl and "pocl-opencl-icd" in opencl
+    assert "no Vulkan" in webgpu and "mesa-vulkan-drivers" in webgpu
+    assert "no OpenGL 4.3 context" in opengl and "libegl-mesa0" in opengl
+    assert "no OpenGL 3.3 context" in webgl
+    assert chosen == "cpu"
+
+
+@pytest.fixture
+def mock_factory(tmp_path, monkeypatch):
+    """Makes a factory whose backend runs a statement as it starts, and counts its starts."""
+    monkeypatch.setenv("KERNELRY_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.syspath_prepend(tmp_path)
+    starts, module = tmp_path / "starts", f"driver_{tmp_path.name}"
+
+    def make(statement):
+        (tmp_path / f"{module}.py").write_text(
+            "import os, sys\n"
+            "def Backend(**options):\n"
+            f"    with open({str(starts)!r}, 'a') as log: log.write('.')\n"
+            f"    {statement}\n"
+        )
+        return kp.ShaderFactory("mock", module, "Backend", module, {"linux": "Install it."}), starts
+
+    return make
+
+
+def test_a_driver_that_would_abort_the_process_raises_instead(mock_factory):
+    factory, starts = mock_factory("print('no linker', file=sys.stderr, flush=True); os.abort()")
+    with pytest.raises(kr.BackendError, match=r"failed a trial run .*no linker\. Install it\."):
+        factory()
+    assert starts.read_text() == "."
+
+
+def test_a_driver_is_tried_again_only_when_its_settings_change(mock_factory, monkeypatch):
+    factory, starts = mock_factory("raise RuntimeError('no device')")
+    for setting, expected_starts in (("a", 2), ("a", 3), ("b", 5)):
+        monkeypatch.setenv("POCL_SOME_SETTING", setting)
+        with pytest.raises(kr.BackendError, match=r"no device\. Install it\."):
+            factory()
+        assert len(starts.read_text()) == expected_starts
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_all_backends_share_a_process_and_exit_silently_with_work_queued(order):
+    names = working_backends()[::order]
+    script = f"""
+        x = kr.asarray([1.0, 2.0])
+        pending = []
+        for name in {names} * 2:
+            kr.set_backend(name)
+            x = x + x
+            pending.append(x + x)
+        print(x.numpy().tolist())
+    """
+    assert run(script) == f"{[4.0 ** len(names), 2 * 4.0 ** len(names)]}\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_child_gets_an_error_and_the_parent_goes_on():
+    names = working_backends()
+    script = f"""
+        import os, sys, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        tensors = [kr.asarray([7.0], device=name) for name in {names}]
+        if not os.fork():
+            for name, x in zip({names}, tensors):
+                for action in (x.numpy, kr.find_backend_factory(name)):
+                    try:
+                        action()
+                    except kr.BackendError as error:
+                        print("fork" in str(error))
+            sys.exit()
+        print(os.wait()[1], *[x.numpy()[0] for x in tensors])
+    """
+    assert run(script).split() == ["True"] * 2 * len(names) + ["0"] + ["7.0"] * len(names)
