@@ -123,7 +123,8 @@ def evacuate(device: "Device", *, rescue: bool) -> None:
                 storage.buffer, storage.device = storage.read(storage.meta), None
     finally:
         for storage in storages_on(device):
-            storage.buffer = storage.device = None
+            if storage.device is device:
+                storage.buffer = storage.device = None
         for handle, entry in live.copy().items():
             if entry[0] is device:
                 dropped.append(handle)
