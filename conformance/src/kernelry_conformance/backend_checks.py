@@ -63,9 +63,7 @@ def _round_trips(subject: Subject) -> None:
                 back = backend.download(held, meta).reshape(-1)
                 compare(f"the {journey} of {what}", back, original, EXACT)
                 if not np.array_equal(np.signbit(back.real), np.signbit(original.real)):
-                    raise MismatchError(
-                        f"the {journey} of {what} changes the sign of a zero or NaN"
-                    )
+                    raise MismatchError(f"the {journey} of {what} loses the sign of 0 or NaN")
                 backend.release(held)
 
 

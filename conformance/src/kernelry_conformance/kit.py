@@ -128,5 +128,12 @@ class Kit:
 def installed_kit() -> Kit:
     """A kit with the cases of every installed plugin, the standard kernels' among them."""
     kit = Kit()
+    working = [plugin for plugin in kr.plugins() if plugin.error is None]
     kr.call_hook("kernelry_conformance", kit=kit)
+    # A plugin whose hook raises is dropped, and a run without its kernels must not pass.
+    for plugin in working:
+        if plugin.error is not None:
+            raise kr.RegistryError(
+                f"the kernelry_conformance hook of the plugin {plugin.name!r} raised {plugin.error}"
+            )
     return kit

@@ -36,8 +36,10 @@ def _winning_indices(x: Array, filter_size: Any, **sliding: Any) -> Array:
 
 
 def _maximum_and_index(
-    x: Array, include_batch_in_index: bool = False, **attrs: Any
+    x: Array, include_batch_in_index: bool = False, propagate_nan: bool = False, **attrs: Any
 ) -> tuple[Array, Array]:
+    if x.dtype.kind == "f" and not propagate_nan:
+        x = np.where(np.isnan(x), -np.inf, x)
     found = _winning_indices(x, **attrs)
     lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
     maximum = np.where(found < 0, lowest, x.reshape(-1)[found])
@@ -47,7 +49,7 @@ def _maximum_and_index(
 
 
 def _maximum(x: Array, **attrs: Any) -> Array:
-    return _maximum_and_index(x, **attrs)[0]
+    return _maximum_and_index(x, propagate_nan=True, **attrs)[0]
 
 
 def _maximum_backward(dy: Array, x: Array, **attrs: Any) -> Array:
@@ -81,6 +83,7 @@ def _add_pools(kit: Kit, suffix: str, rank: int) -> None:
         floats.using(dtypes=WORDS).add(normal(*shape), filter_size=1, strides=2, pad=1)
         cases.refuses(normal(*shape), filter_size=8).refuses(normal(*shape), filter_size=0)
         cases.refuses(normal(7, 7), **attrs)
+    located.using(gradient=False).add(extremes(*shape), propagate_nan=True, **attrs)
     for cases in (maximum, located):
         cases.using(dtypes=INT32).add(extremes(*shape), **attrs)
     for cases in backward:
