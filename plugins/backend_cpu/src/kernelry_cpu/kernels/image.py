@@ -25,7 +25,7 @@ def _collect(dy: Array, sources: Array, axis: int, size: int) -> Array:
     """The transpose of ``take(sources, axis)``, for sources that never decrease."""
     pixels, starts = np.unique(sources, return_index=True)
     result = np.zeros((*dy.shape[:axis], size, *dy.shape[axis + 1 :]), dy.dtype)
-    result[*[slice(None)] * axis, pixels] = np.add.reduceat(dy, starts, axis)
+    result.swapaxes(0, axis)[pixels] = np.add.reduceat(dy, starts, axis).swapaxes(0, axis)
     return result
 
 

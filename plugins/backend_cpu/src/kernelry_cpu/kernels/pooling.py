@@ -29,7 +29,7 @@ def _reduce(combine: np.ufunc, x: Array, geometry: kr.Geometry, fill: float) -> 
             view = combine.reduce(view, axis=-2)
         return view
     first, *others = taps(geometry)
-    result = view[first].copy()
+    result: Array = view[first].copy()
     for tap in others:
         combine(result, view[tap], out=result)
     return result

@@ -38,7 +38,7 @@ def convolve(i: kp.Value, x: kp.Input, filter: kp.Input, *, facts: kr.Geometry) 
     for tap, channels in taps(facts, place.position, facts.in_channels):
         for channel in channels:
             value = tap.read(x, place._replace(channel=channel), facts)
-            total += value * weights[tap.index, channel, place.channel]
+            total += value * weights[tap.number, channel, place.channel]
     return total
 
 
@@ -50,7 +50,9 @@ def convolve_depthwise(
     source = place if multiplier == 1 else place._replace(channel=place.channel // multiplier)
     total = kp.var(0.0)
     for tap, _ in taps(facts, place.position):
-        total += tap.read(x, source, facts) * filter[tap.index * facts.out_channels + place.channel]
+        total += (
+            tap.read(x, source, facts) * filter[tap.number * facts.out_channels + place.channel]
+        )
     return total
 
 
@@ -68,7 +70,7 @@ def backprop_input(
         with kp.when(tap.inside):
             for branch in branches:
                 reader = Place(place.image, tap.position, first + branch)
-                total += dy[reader.coordinates(facts)] * weights[tap.index, place.channel, branch]
+                total += dy[reader.coordinates(facts)] * weights[tap.number, place.channel, branch]
     return total
 
 

@@ -32,7 +32,7 @@ class Place(NamedTuple):
 class Tap(NamedTuple):
     """A flat position in the window, where it falls, and whether that is inside the tensor."""
 
-    index: kp.Value
+    number: kp.Value
     position: Sequence[kp.Value]
     inside: kp.Value
 
@@ -152,7 +152,7 @@ def winner(
     in_input, in_heights = kp.var(-1), kp.var(-1)
     for tap, _ in taps(geometry, place.position):
         value = tap.read(x, place, geometry)
-        height_index = tap.index * geometry.in_channels + place.channel
+        height_index = tap.number * geometry.in_channels + place.channel
         if value.is_float and not propagate_nan:
             value = kp.where(kp.isnan(value), -math.inf, value)
         if heights is not None:

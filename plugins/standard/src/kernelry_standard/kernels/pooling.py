@@ -20,7 +20,8 @@ def max_pool_with_argmax(call: kr.KernelCall, x: kr.Tensor, _: object) -> Gradie
     def of_x(dy: tuple[kr.Tensor, ...]) -> kr.Tensor:
         ranked = x if call.attrs["propagate_nan"] else kr.where(kr.isnan(x), -math.inf, x)
         backward = call.kernel.replace("WithArgmax", "Grad")
-        return kr.run_kernel(backward, [dy[0], ranked], window_attrs(call))
+        dx: kr.Tensor = kr.run_kernel(backward, [dy[0], ranked], window_attrs(call))
+        return dx
 
     return {"x": of_x}
 
@@ -28,8 +29,17 @@ def max_pool_with_argmax(call: kr.KernelCall, x: kr.Tensor, _: object) -> Gradie
 @kr.gradient("AvgPoolGrad")
 @kr.gradient("AvgPool3DGrad")
 def average_pool_gradient(call: kr.KernelCall, *_: kr.Tensor) -> Gradients:
-    forward = call.kernel.removesuffix("Grad")
-    return {"dy": lambda ddx: kr.run_kernel(forward, [ddx], call.attrs), "input": None}
+    def pooled(x: kr.Tensor) -> kr.Tensor:
+        means: kr.Tensor = kr.run_kernel(call.kernel.removesuffix("Grad"), [x], call.attrs)
+        return means
+
+    def of_dy(ddx: kr.Tensor) -> kr.Tensor:
+        if not any(call.facts.pad_before + call.facts.pad_after):
+            return pooled(ddx)
+        # A window of only padding has no mean, and its dy reaches nothing.
+        return kr.where(kr.isnan(pooled(kr.ones_like(ddx))), 0.0, pooled(ddx))
+
+    return {"dy": of_dy, "input": None}
 
 
 @kr.gradient("MaxPoolGrad")
