@@ -131,6 +131,7 @@ from kernelry.registration import (
     get_gradient as get_gradient,
     get_kernel as get_kernel,
     get_spec as get_spec,
+    kernel_candidates as kernel_candidates,
     kernel_specs as kernel_specs,
     kernels_for_backend as kernels_for_backend,
     register_backend as register_backend,

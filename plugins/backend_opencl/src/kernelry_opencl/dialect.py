@@ -1,0 +1,131 @@
+"""How OpenCL C 1.2 spells the kernel language."""
+
+from typing import Any
+
+import kernelry_portable as kp
+
+_TYPES = {
+    "uint32": "uint",
+    "float16": "half",
+    "int32x4": "int4",
+    "uint32x4": "uint4",
+    "float32x4": "float4",
+}
+
+_ATOMIC = "{{type}} {{name}} = {}((volatile __{{space}} {{type}} *){{memory}} + {{index}}, {{0}});"
+
+# The built-in functions have error bounds in the standard and handle every edge case.
+_TEMPLATES = {
+    "literal.bits": "as_float({0})",
+    "bitcast": "as_{type}({0})",
+    "bitcast.float32": None,
+    "bitcast_to_float": "as_float({0})",
+    "min.float32": "fmin({0}, {1})",
+    "max.float32": "fmax({0}, {1})",
+    "rough_log": "log({0})",
+    "fast_exp": "native_exp({0})",
+    "multiply_high": "mul_hi({0}, {1})",
+    "power": "pow({0}, {1})",
+    "isnan": "(isnan({0}) != 0)",
+    "round_to_half": "round_to_half({0})",
+    **kp.calls("fabs", "floor", "ceil", "trunc", "rint", "sqrt", "rsqrt"),
+    **kp.calls("exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+    **kp.calls("sin", "cos", "tan", "asin", "acos", "atan"),
+    **kp.calls("sinh", "cosh", "asinh", "acosh", "atanh"),
+    **kp.calls("min", "max", "fmod", "hypot", "atan2", arity=2),
+    **kp.calls("fma", arity=3),
+    "vector": "({vector})({0}, {1}, {2}, {3})",
+    "load4": "((const __{space} {vector} *){memory})[{index}]",
+    "store4": "((__{space} {vector} *){memory})[{index}] = {0};",
+    "store.vector": "{memory}[{index}] = {0};",
+    # These need no extension, which NVIDIA's driver lacks.
+    "load.float16": "vload_half({index}, {memory})",
+    "load4.float16": "vloada_half4({index}, {memory})",
+    "store.float16": "vstore_half_rte({0}, {index}, {memory});",
+    "store.vector.float16": "vstore_half_rte({0}, {index}, {memory});",
+    "store4.float16": "vstorea_half4_rte({0}, {index}, {memory});",
+    **{op: _ATOMIC.format(op) for op in ("atomic_add", "atomic_max", "atomic_min")},
+    "atomic_add.float32": "float {name} = add_float({memory} + {index}, {0});",
+    "shared_barrier": "barrier(CLK_LOCAL_MEM_FENCE);",
+    "barrier": "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);",
+}
+
+_HELPERS = {
+    "round_to_half": """\
+float round_to_half(float x) {
+  ushort bits;
+  vstore_half_rte(x, 0, (half *)&bits);
+  return vload_half(0, (const half *)&bits);
+}
+""",
+    "atomic_add.float32": """\
+float add_float(__global float *place, float amount) {
+  volatile __global uint *bits = (volatile __global uint *)place;
+  uint expected, seen = *bits;
+  do {
+    expected = seen;
+    seen = atomic_cmpxchg(bits, expected, as_uint(as_float(expected) + amount));
+  } while (seen != expected);
+  return as_float(seen);
+}
+""",
+}
+
+# NVIDIA's compiler takes inline PTX, which reaches instructions that OpenCL C has no name for.
+_NVIDIA_HELPERS = {
+    "shuffle_xor": """\
+int shuffle_xor(int x, int distance) {
+  int other;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(other) : "r"(x), "r"(distance));
+  return other;
+}
+""",
+    "atomic_add.float32": """\
+float add_float(__global float *place, float amount) {
+  float old;
+  asm volatile("atom.global.add.f32 %0, [%1], %2;"
+               : "=f"(old) : "l"(place), "f"(amount) : "memory");
+  return old;
+}
+""",
+}
+
+
+def _frame(listing: kp.Listing) -> str:
+    types = OPENCL.types
+    parameters = [
+        f"__global {types[array.element]} *{array.name}"
+        if array.is_written
+        else f"__global const {types[array.element]} *restrict {array.name}"
+        for array in listing.buffers
+    ]
+    parameters += [f"const {types[dtype]} {name}" for name, dtype in listing.scalars]
+    lines = [
+        f"{listing.helpers}__attribute__((reqd_work_group_size({listing.group_size}, 1, 1)))",
+        f"__kernel void run({', '.join(parameters)}) {{",
+        *(
+            f"  __local {types[array.element]} {array.name}[{array.size}]"
+            " __attribute__((aligned(16)));"
+            for array in listing.shared
+        ),
+        "  const int group = get_group_id(1) * get_num_groups(0) + get_group_id(0);",
+        "  const int thread = get_local_id(0);",
+    ]
+    if listing.threads is None:
+        lines.append(f"  const int index = group * {listing.group_size} + thread;")
+    if listing.count:
+        lines.append(f"  if ({'group' if listing.threads else 'index'} >= {listing.count}) return;")
+    return "\n".join([*lines, listing.body, "}", ""])
+
+
+OPENCL = kp.C99.extended(
+    "opencl", frame=_frame, types=_TYPES, templates=_TEMPLATES, helpers=_HELPERS, has_half=True
+)
+
+
+def dialect_for(backend: Any) -> kp.Dialect:
+    """Return the dialect for a backend's device."""
+    if "NVIDIA" not in backend.device.platform.name:
+        return OPENCL
+    templates = kp.calls("shuffle_xor", arity=2)
+    return OPENCL.extended("opencl", templates=templates, helpers=_NVIDIA_HELPERS)

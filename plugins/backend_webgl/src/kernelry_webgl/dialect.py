@@ -1,0 +1,137 @@
+"""How GLSL spells the kernel language: ES 3.00 fragment shaders and 4.30 compute shaders."""
+
+from typing import Any
+
+import kernelry_portable as kp
+
+_TYPES = {"uint32": "uint", "int32x4": "ivec4", "uint32x4": "uvec4", "float32x4": "vec4"}
+
+_GLSL = kp.C99.extended(
+    "glsl",
+    types=_TYPES,
+    templates={
+        "literal.bits": "uintBitsToFloat({0})",
+        **dict.fromkeys(f"{op}.wrapping" for op in ("add", "subtract", "multiply", "shift_left")),
+        "quotient.int32": "int(uint({0}) / uint({1}))",
+        "remainder.int32": "int(uint({0}) % uint({1}))",
+        "cast": "{type}({0})",
+        "bitcast": "{type}({0})",
+        "bitcast.float32": "{type}(floatBitsToUint({0}))",
+        "bitcast_to_float": "uintBitsToFloat(uint({0}))",
+        "fabs": "abs({0})",
+        "rough_log": "log({0})",
+        "rint": "roundEven({0})",
+        "rsqrt": "inversesqrt({0})",
+        **kp.calls("floor", "ceil", "trunc", "sqrt", "exp", "exp2"),
+        **kp.calls("min", "max", arity=2),
+    },
+)
+
+
+def _parameters(listing: kp.Listing) -> list[str]:
+    members = " ".join(f"{_GLSL.types[dtype]} {name};" for name, dtype in listing.scalars)
+    return [f"layout(std140) uniform Parameters {{ {members} }};"] if members else []
+
+
+def fragment_dialect(texture_width: int) -> kp.Dialect:
+    """Return the dialect for tensors in textures of this width, a power of two, a word a texel."""
+    shift = texture_width.bit_length() - 1
+    fetch = (
+        f"texelFetch({{memory}}, ivec2({{index}} & {texture_width - 1}, {{index}} >> {shift}), 0).r"
+    )
+
+    def frame(listing: kp.Listing) -> str:
+        outputs = [array.name for array in listing.buffers if array.is_written]
+        lines = [
+            "#version 300 es",
+            "precision highp float;",
+            "precision highp int;",
+            *(f"uniform highp usampler2D {a.name};" for a in listing.buffers if not a.is_written),
+            *(f"layout(location = {k}) out highp uint {name};" for k, name in enumerate(outputs)),
+            *_parameters(listing),
+            "void main() {",
+            f"  int index = int(gl_FragCoord.y) * {texture_width} + int(gl_FragCoord.x);",
+            f"  if (index >= {listing.count}) discard;",
+        ]
+        return "\n".join([*lines, listing.body, "}", ""])
+
+    templates = {
+        "load": f"{{type}}({fetch})",
+        "load.float32": f"uintBitsToFloat({fetch})",
+        "store": "{memory} = uint({0});",
+        "store.float32": "{memory} = floatBitsToUint({0});",
+    }
+    return _GLSL.extended("webgl", frame=frame, templates=templates)
+
+
+def _element_type(array: kp.Declaration) -> str:
+    if array.layout == "atomic" and array.element == "float32":
+        return "uint"
+    return _GLSL.types[array.element + "x4" * (array.layout == "vector")]
+
+
+def _compute_frame(listing: kp.Listing) -> str:
+    lines = ["#version 430", f"layout(local_size_x = {listing.group_size}) in;"]
+    for position, array in enumerate(listing.buffers):
+        access = "readonly " if not array.is_written else "coherent " if array.is_read else ""
+        lines.append(
+            f"layout(std430, binding = {position}) {access}buffer Buffer{position}"
+            f" {{ {_element_type(array)} {array.name}[]; }};"
+        )
+    for array in listing.shared:
+        length = array.size // 4 if array.layout == "vector" else array.size
+        lines.append(f"shared {_element_type(array)} {array.name}[{length}];")
+    lines += [
+        *_parameters(listing),
+        f"{listing.helpers}void main() {{",
+        "  int group = int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x);",
+        "  int thread = int(gl_LocalInvocationID.x);",
+    ]
+    if listing.threads is None:
+        lines.append(f"  int index = group * {listing.group_size} + thread;")
+    if listing.count:
+        lines.append(f"  if ({'group' if listing.threads else 'index'} >= {listing.count}) return;")
+    return "\n".join([*lines, listing.body, "}", ""])
+
+
+_COMPONENT = "{memory}[{index} >> 2][{index} & 3]"
+
+COMPUTE = _GLSL.extended(
+    "opengl",
+    frame=_compute_frame,
+    templates={
+        **kp.calls("fma", arity=3),
+        "multiply_high": "multiply_high({0}, {1})",
+        "vector": "{vector}({0}, {1}, {2}, {3})",
+        "load4": "{memory}[{index}]",
+        "store4": "{memory}[{index}] = {0};",
+        "load.vector": _COMPONENT,
+        "store.vector": _COMPONENT + " = {0};",
+        "load.atomic.float32": "uintBitsToFloat({memory}[{index}])",
+        "store.atomic.float32": "{memory}[{index}] = floatBitsToUint({0});",
+        "atomic_add": "{type} {name} = atomicAdd({memory}[{index}], {0});",
+        "atomic_max": "{type} {name} = atomicMax({memory}[{index}], {0});",
+        "atomic_min": "{type} {name} = atomicMin({memory}[{index}], {0});",
+        "atomic_add.float32": (
+            "float {name}; for (uint seen = {memory}[{index}], expected = ~seen; seen != expected;)"
+            " {{ expected = seen; {name} = uintBitsToFloat(seen);"
+            " seen = atomicCompSwap({memory}[{index}], expected, floatBitsToUint({name} + {0})); }}"
+        ),
+        "shared_barrier": "memoryBarrierShared(); barrier();",
+        "barrier": "groupMemoryBarrier(); barrier();",
+    },
+    helpers={
+        "multiply_high": (
+            "uint multiply_high(uint a, uint b) {"
+            " uint high, low; umulExtended(a, b, high, low); return high; }\n"
+        )
+    },
+)
+
+FRAGMENT = fragment_dialect(2048)
+
+
+def dialect_for(backend: Any) -> kp.Dialect:
+    """Return the dialect for a `webgl` or an `opengl` backend."""
+    limits = backend.limits
+    return COMPUTE if limits.workgroups else fragment_dialect(limits.texture_width)

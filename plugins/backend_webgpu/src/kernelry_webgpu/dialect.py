@@ -1,0 +1,127 @@
+"""How WGSL spells the kernel language."""
+
+from typing import Any
+
+import kernelry_portable as kp
+
+_SCALARS = {"int32": "i32", "uint32": "u32", "float16": "f16", "float32": "f32"}
+_TYPES = _SCALARS | {f"{dtype}x4": f"vec4<{name}>" for dtype, name in _SCALARS.items()}
+
+_COMPONENT = "{memory}[{index} >> 2u][{index} & 3]"
+# Metal and Direct3D may write a whole vector to change one component, which races.
+_COMPONENT_STORES = {
+    "store.vector": _COMPONENT + " = {0};",
+    "store.vector.float16": _COMPONENT + " = f16({0});",
+}
+
+_TEMPLATES = {
+    "literal.int32": "{0}i",
+    # As a constant expression, a NaN or an infinity is an error.
+    "literal.bits": "float_from_bits({0})",
+    "argument": "parameters.{0}",
+    "let": "let {name} = {0};",
+    "variable": "var {name}: {type} = {0};",
+    "loop": "for (var {name} = {0}; {name} < {1}; {name} += {2}) {{",
+    "masked": "select({zero}, {0}, {mask})",
+    "masked_index": "select(0i, {index}, {mask})",
+    **dict.fromkeys(f"{op}.wrapping" for op in ("add", "subtract", "multiply", "shift_left")),
+    "quotient.int32": "i32(u32({0}) / u32({1}))",
+    "remainder.int32": "i32(u32({0}) % u32({1}))",
+    "and.bool": None,
+    "or.bool": None,
+    "shift_left": "({0} << u32({1}))",
+    "shift_right": "({0} >> u32({1}))",
+    "select": "select({2}, {1}, {0})",
+    "cast": "{type}({0})",
+    "bitcast": "bitcast<{type}>({0})",
+    "bitcast.float32": None,
+    "bitcast_to_float": "float_from_bits(u32({0}))",
+    "fabs": "abs({0})",
+    "rough_log": "log({0})",
+    "rint": "round({0})",
+    "rsqrt": "inverseSqrt({0})",
+    **kp.calls("floor", "ceil", "trunc", "sqrt", "exp", "exp2"),
+    **kp.calls("min", "max", arity=2),
+    **kp.calls("fma", arity=3),
+    "vector": "{vector}({0}, {1}, {2}, {3})",
+    "load.float16": "f32({memory}[{index}])",
+    "store.float16": "{memory}[{index}] = f16({0});",
+    "load.vector": "{type}(" + _COMPONENT + ")",
+    "load4": "{memory}[{index}]",
+    "load4.float16": "vec4<f32>({memory}[{index}])",
+    "store4": "{memory}[{index}] = {0};",
+    "store4.float16": "{memory}[{index}] = vec4<f16>({0});",
+    "load.atomic": "atomicLoad(&{memory}[{index}])",
+    "load.atomic.float32": "bitcast<f32>(atomicLoad(&{memory}[{index}]))",
+    "store.atomic": "atomicStore(&{memory}[{index}], {0});",
+    "store.atomic.float32": "atomicStore(&{memory}[{index}], bitcast<u32>({0}));",
+    "atomic_add": "let {name} = atomicAdd(&{memory}[{index}], {0});",
+    "atomic_max": "let {name} = atomicMax(&{memory}[{index}], {0});",
+    "atomic_min": "let {name} = atomicMin(&{memory}[{index}], {0});",
+    "atomic_add.float32": (
+        "var {name}: f32; loop {{ let seen = atomicLoad(&{memory}[{index}]);"
+        " {name} = bitcast<f32>(seen); let sum = bitcast<u32>({name} + {0});"
+        " if (atomicCompareExchangeWeak(&{memory}[{index}], seen, sum).exchanged) {{ break; }} }}"
+    ),
+    "shared_barrier": "workgroupBarrier();",
+    "barrier": "storageBarrier(); workgroupBarrier();",
+}
+
+_FROM_BITS = "fn float_from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }\n"
+
+
+def _element_type(array: kp.Declaration) -> str:
+    if array.layout == "atomic":
+        return "atomic<i32>" if array.element == "int32" else "atomic<u32>"
+    return _TYPES[array.element + "x4" * (array.layout == "vector")]
+
+
+def _frame(listing: kp.Listing) -> str:
+    lines = ["enable f16;"] if any(array.element == "float16" for array in listing.buffers) else []
+    for position, array in enumerate(listing.buffers):
+        lines.append(
+            f"@group(0) @binding({position})"
+            f" var<storage, {'read_write' if array.is_written else 'read'}>"
+            f" {array.name}: array<{_element_type(array)}>;"
+        )
+    if listing.scalars:
+        members = ", ".join(f"{name}: {_TYPES[dtype]}" for name, dtype in listing.scalars)
+        lines += [
+            f"struct Parameters {{ {members} }}",
+            f"@group(0) @binding({len(listing.buffers)}) var<uniform> parameters: Parameters;",
+        ]
+    for array in listing.shared:
+        length = array.size // 4 if array.layout == "vector" else array.size
+        lines.append(f"var<workgroup> {array.name}: array<{_element_type(array)}, {length}>;")
+    lines += [
+        f"{listing.helpers}@compute @workgroup_size({listing.group_size})",
+        "fn run(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>,",
+        "       @builtin(local_invocation_index) local_id: u32) {",
+        "  let group = i32(id.y * grid.x + id.x);",
+        "  let thread = i32(local_id);",
+    ]
+    if listing.threads is None:
+        lines.append(f"  let index = group * {listing.group_size} + thread;")
+    if listing.count:
+        guarded = "group" if listing.threads else "index"
+        lines.append(f"  if ({guarded} >= {listing.count}) {{ return; }}")
+    return "\n".join([*lines, listing.body, "}", ""])
+
+
+WGSL = kp.C99.extended(
+    "webgpu",
+    frame=_frame,
+    types=_TYPES,
+    templates=_TEMPLATES,
+    helpers={"literal.bits": _FROM_BITS, "bitcast_to_float": _FROM_BITS},
+)
+
+
+def dialect_for(backend: Any) -> kp.Dialect:
+    """Return the dialect for a backend's device."""
+    is_vulkan = backend.device.adapter.info["backend_type"] == "Vulkan"
+    return WGSL.extended(
+        "webgpu",
+        templates=_COMPONENT_STORES if is_vulkan else {},
+        has_half="float16" in backend.features,
+    )

@@ -1,0 +1,136 @@
+"""The decorators that declare portable kernels."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict, TypeVar, Unpack
+
+import kernelry as kr
+from kernelry_portable.derivatives import Derivative, derivative, derived_gradient
+from kernelry_portable.kernel_function import PortableKernel
+from kernelry_portable.language.marks import dynamic
+from kernelry_portable.language.memory import Input
+from kernelry_portable.language.values import Value
+from kernelry_portable.planning.plan import Plan, keywords_for
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# The standard kernels have their gradients written out, or have none on purpose.
+_BUILT_IN = "kernelry_portable.kernels."
+
+
+class Options(TypedDict, total=False):
+    """What every decorator takes.
+
+    Attributes:
+        supports: Given the call, returns True or the reason to decline it.
+        override: Go before a portable kernel of the same name, which runs where this declines.
+        specialize: Compile sizes and attributes in, at the price of a program for each shape.
+    """
+
+    supports: Callable[[kr.KernelCall], bool | str | None] | None
+    override: bool
+    specialize: bool
+
+
+def kernel(spec: kr.Spec | str, **options: Unpack[Options]) -> Callable[[Function], Function]:
+    """Declare `body(i, *inputs, **wanted)`, which returns element `i` of the output."""
+
+    def planner(body: Callable[..., Any], plan: Plan, *arrays: Any) -> Any:
+        return plan.map(body, plan.call.outputs, *arrays, **keywords_for(body, plan.call))
+
+    return _decorator(spec, planner, options, is_map=True)
+
+
+def elementwise(spec: kr.Spec | str, **options: Unpack[Options]) -> Callable[[Function], Function]:
+    """Declare `body(*values, **wanted)`, which gets one broadcast element of each input."""
+
+    def planner(function: Callable[..., Any], plan: Plan, *arrays: Any) -> Any:
+        keywords = keywords_for(function, plan.call)
+
+        @functools.wraps(function)
+        def body(index: Value, *inputs: Any, out: kr.Meta) -> Any:
+            return function(*(_element(each, index, out.shape) for each in inputs), **keywords)
+
+        return plan.map(body, plan.call.outputs, *arrays)
+
+    return _decorator(spec, planner, options, is_map=True)
+
+
+def group_kernel(
+    spec: kr.Spec | str,
+    *,
+    threads: int | Callable[[kr.KernelCall], int],
+    groups: int | Callable[[kr.KernelCall], int | Sequence[int]],
+    **options: Unpack[Options],
+) -> Callable[[Function], Function]:
+    """Declare `body(group, *inputs, *outputs, **wanted)`, run by `groups` groups of `threads`."""
+
+    def planner(body: Callable[..., Any], plan: Plan, *arrays: Any) -> Any:
+        call = plan.call
+        return plan.group(
+            body,
+            call.outputs,
+            *arrays,
+            groups=dynamic(groups(call)) if callable(groups) else groups,
+            threads=threads(call) if callable(threads) else threads,
+            **keywords_for(body, call),
+        )
+
+    return _decorator(spec, planner, options)
+
+
+def plan(spec: kr.Spec | str, **options: Unpack[Options]) -> Callable[[Function], Function]:
+    """Declare `function(plan, *arrays, **wanted)`, which launches bodies and returns the outputs."""
+
+    def planner(function: Callable[..., Any], plan: Plan, *arrays: Any) -> Any:
+        return function(plan, *arrays, **keywords_for(function, plan.call))
+
+    return _decorator(spec, planner, options)
+
+
+def _element(given: Input | list[Input] | None, index: Value, shape: Sequence[int]) -> Any:
+    if isinstance(given, list):
+        return [each.broadcast(index, shape) for each in given]
+    return None if given is None else given.broadcast(index, shape)
+
+
+def _decorator(
+    spec: kr.Spec | str, planner: Callable[..., Any], options: Options, *, is_map: bool = False
+) -> Callable[[Function], Function]:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise kr.InvalidArgumentError(
+            f"unknown option {min(unknown)!r}; the options are {list(Options.__annotations__)}"
+        )
+    name = spec if isinstance(spec, str) else spec.name
+    override = options.get("override", False)
+    # The body may be a library's function, such as `kp.exp`; the kernel belongs to its declarer.
+    declarer = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
+    module = declarer.f_globals.get("__name__", "") if declarer else ""
+
+    def decorate(function: Function) -> Function:
+        portable = PortableKernel(
+            function,
+            functools.partial(planner, function),
+            module=module,
+            supports=options.get("supports"),
+            specialize=options.get("specialize", False),
+            is_map=is_map,
+        )
+
+        def register(registry: kr.Registry) -> None:
+            registry.register_kernel(
+                name, "portable", portable, supports=portable.supports, override=override
+            )
+            if is_map and not module.startswith(_BUILT_IN):
+                registry.register_gradient(name, derived_gradient, derived=True)
+
+        key = ("kernel", name, "portable", override and portable.__name__)
+        kr.declare(register, source=portable, key=key)
+        return function
+
+    return decorate
+
+
+kernel(Derivative)(derivative)

@@ -1,0 +1,185 @@
+"""A portable kernel as the registry sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import kernelry as kr
+from kernelry_cpu import CpuBackend
+from kernelry_portable.language.builder import mistake
+from kernelry_portable.language.ir import VALUE_DTYPES
+from kernelry_portable.language.operations import OPTIONAL
+from kernelry_portable.planning.execution import Planned, prepare_on_device, run_in_numpy
+from kernelry_portable.planning.passes import Array, Slot, Target
+from kernelry_portable.planning.plan import Plan, definition_line
+from kernelry_portable.planning.scheduling import target_for
+from kernelry_portable.runtime import Limits, ShaderBackend
+
+#: The limits of the NumPy evaluator: a typical GPU's groups, and no others that matter.
+ROOMY_LIMITS = Limits(
+    workgroups=True,
+    group_size=1024,
+    group_shape=(1024, 1024, 64),
+    shared_bytes=48 << 10,
+    groups=(65535, 65535, 65535),
+    bindings=1 << 16,
+    outputs=1 << 16,
+    binding_bytes=1 << 40,
+    binding_alignment=256,
+    buffer_bytes=1 << 40,
+    scalars=1 << 16,
+    loop_budget=None,
+    compute_units=1,
+)
+NUMPY_TARGET = Target(ROOMY_LIMITS, OPTIONAL)
+
+
+class PortableKernel:
+    """A kernel function that plans each signature once, for a shader backend or for NumPy."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        planner: Callable[..., Any],
+        *,
+        module: str,
+        supports: Callable[[kr.KernelCall], bool | str | None] | None,
+        specialize: bool,
+        is_map: bool,
+    ) -> None:
+        self.__name__: str = getattr(function, "__name__", "kernel")
+        self.__qualname__: str = getattr(function, "__qualname__", self.__name__)
+        self.__module__ = module
+        self.__doc__ = function.__doc__
+        self.is_map = is_map
+        self._function = function
+        self._planner = planner
+        self._supports = supports
+        self._specialize = specialize
+
+    def supports(self, call: kr.KernelCall) -> bool | str:
+        """Return True, or why this kernel cannot run the call."""
+        try:
+            self.planned(call)
+        except kr.Declined as reason:
+            return str(reason)
+        return True
+
+    def planned(self, call: kr.KernelCall) -> Planned:
+        """Return the plan for the call's backend."""
+        key = (self, "planned")
+        if key not in call.cache:
+            backend = call.backend
+            if isinstance(backend, ShaderBackend):
+                target = target_for(backend.dialect, backend.limits)
+            elif isinstance(backend, CpuBackend):
+                target = NUMPY_TARGET
+            else:
+                raise kr.Declined("portable kernels need a ShaderBackend or a CpuBackend")
+            call.cache[key] = self.plan_for(call, target)
+        planned: Planned = call.cache[key]
+        return planned
+
+    def plan_for(self, call: kr.KernelCall, target: Target) -> Planned:
+        """Plan a call, or raise `Declined`."""
+        inputs = [meta for _, meta in call.flat_inputs]
+        for meta in (*inputs, *call.outputs):
+            if meta.dtype not in VALUE_DTYPES:
+                raise kr.Declined(f"portable kernels have no {meta.dtype}")
+        verdict = self._supports(call) if self._supports else True
+        if verdict is False or isinstance(verdict, str):
+            raise kr.Declined(verdict or "its `supports` declined the call")
+        if call.spec.data_dependent:
+            raise kr.Declined("a portable kernel needs to know the shapes of its outputs")
+        plan = Plan(call, target, specialize=self._specialize)
+        arrays = [Array.fresh(meta) for meta in inputs]
+        if any(meta.size for meta in call.outputs):
+            returned = self._planner(plan, *call.group(arrays))
+        else:
+            returned = [Array.fresh(meta) for meta in call.outputs]
+        outputs = self._check_outputs(plan, returned)
+        self._check_updates(plan, arrays)
+        return Planned([array.slot for array in arrays], outputs, plan.passes, plan.launches)
+
+    def bind(self, call: kr.KernelCall) -> Callable[..., Any]:
+        """Return the kernel fixed to a call. It compiles at its first run."""
+        is_flat = all(isinstance(meta, kr.Meta) for meta in call.inputs.values())
+        prepared: Callable[..., Any] | None = None
+
+        def run(*inputs: Any) -> Any:
+            nonlocal prepared
+            if prepared is None:
+                prepared = self._prepare(call)
+            return prepared(*(inputs if is_flat else _flatten(inputs)))
+
+        return run
+
+    def __call__(self, call: kr.KernelCall, *inputs: Any) -> Any:
+        if self not in call.cache:
+            call.cache[self] = self.bind(call)
+        return call.cache[self](*inputs)
+
+    def _prepare(self, call: kr.KernelCall) -> Callable[..., Any]:
+        planned = self.planned(call)
+        if isinstance(call.backend, ShaderBackend):
+            return prepare_on_device(planned, call.backend, call.several)
+
+        def evaluate(*inputs: Any) -> Any:
+            flat = run_in_numpy(planned, inputs)
+            shaped = [
+                each.reshape(meta.shape) for each, meta in zip(flat, call.outputs, strict=True)
+            ]
+            return tuple(shaped) if call.several else shaped[0]
+
+        return evaluate
+
+    def _check_outputs(self, plan: Plan, returned: Any) -> list[Slot]:
+        arrays = list(returned) if isinstance(returned, Sequence) else [returned]
+        expected = plan.call.outputs
+        described = [
+            (each.size, each.dtype) if isinstance(each, Array) else None for each in arrays
+        ]
+        if described != [(meta.size, meta.dtype) for meta in expected]:
+            raise mistake(
+                f"this plan returned {arrays}, but {plan.call} has the outputs"
+                f" {', '.join(map(str, expected))}",
+                definition_line(self._function),
+            )
+        slots: list[Slot] = []
+        for array in arrays:
+            needs_own_buffer = array.slot in slots or array.slot.table is not None
+            slots.append(plan.copy(array).slot if needs_own_buffer else array.slot)
+        return slots
+
+    def _check_updates(self, plan: Plan, arrays: Sequence[Array]) -> None:
+        updated = {slot for work in plan.passes for slot in work.updated}
+        for (name, _), array in zip(plan.call.flat_inputs, arrays, strict=True):
+            if array.slot in updated and name not in plan.call.spec.donates:
+                raise mistake(
+                    f"this plan updates the input {name!r} in place, but {plan.call.kernel} does"
+                    " not donate it; update a plan.copy of it",
+                    definition_line(self._function),
+                )
+
+
+def plan_portably(call: kr.KernelCall, target: Target, *, maps_only: bool = False) -> Planned:
+    """Plan a call with the first portable kernel that takes it."""
+    reasons = []
+    for config in kr.kernel_candidates(call.kernel, "portable"):
+        kernel = config.kernel_func
+        if isinstance(kernel, PortableKernel) and (kernel.is_map or not maps_only):
+            try:
+                return kernel.plan_for(call, target)
+            except kr.Declined as reason:
+                reasons.append(f"{kernel.__name__} declined: {reason}")
+    raise kr.MissingKernelError(f"no portable kernel runs {call}. {'; '.join(reasons)}".strip())
+
+
+def _flatten(inputs: Sequence[Any]) -> list[Any]:
+    return [
+        each
+        for given in inputs
+        if given is not None
+        for each in (given if type(given) in (list, tuple) else [given])
+    ]

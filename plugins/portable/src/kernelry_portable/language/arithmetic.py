@@ -1,0 +1,311 @@
+"""The operators on nodes of one dtype, with NumPy's meaning built from what drivers agree on."""
+
+import math
+from typing import Any
+
+from kernelry_portable.language import integers
+from kernelry_portable.language.builder import current
+from kernelry_portable.language.ir import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    INT32,
+    LANES,
+    RANGES,
+    UINT32,
+    DType,
+    Node,
+)
+
+_INFINITY_BITS = 0x7F800000
+
+
+def emit(op: str, *args: Node) -> Node:
+    """Return an operation whose result has the dtype of its last operand."""
+    return current().pure(op, _dtype(args[-1]), *args)
+
+
+def like(node: Node, number: Any) -> Node:
+    """Return a constant of the dtype of `node`."""
+    return current().constant(_dtype(node).type(number).item(), _dtype(node))
+
+
+def is_constant(node: Node, number: Any) -> bool:
+    return node.op == "constant" and bool(node.detail == number)
+
+
+def argument(number: Any, dtype: DType, origin: int) -> Node:
+    builder = current()
+    if builder.vectorize and dtype == INT32 and number % LANES == 0:
+        # Showing the factor lets indices that are built from this size prove their alignment.
+        return integers.scale(builder.leaf("argument", dtype, number // LANES, origin), LANES)
+    return builder.leaf("argument", dtype, number, origin)
+
+
+def add(a: Node, b: Node) -> Node:
+    return integers.add(a, b) if a.dtype == INT32 else emit("add", a, b)
+
+
+def subtract(a: Node, b: Node) -> Node:
+    if a.dtype == INT32:
+        return integers.add(a, b, -1)
+    if a is b and a.dtype == FLOAT32:
+        return _unless_infinite(a, like(a, 0))
+    return emit("subtract", a, b)
+
+
+def multiply(a: Node, b: Node) -> Node:
+    if a.dtype == INT32:
+        return integers.multiply(a, b)
+    if a.op == "constant":
+        a, b = b, a
+    if is_constant(b, 1):
+        return a
+    if is_constant(b, 0) and a.dtype == FLOAT32:
+        signs = bitwise_xor(bitcast(a, UINT32), bitcast(b, UINT32))
+        zero = bitcast(bitwise_and(signs, like(signs, 1 << 31)), FLOAT32)
+        return current().note_expansion(_unless_infinite(a, zero), "multiply", a, b)
+    return emit("multiply", a, b)
+
+
+def divide(a: Node, b: Node) -> Node:
+    if is_constant(b, 1):
+        return a
+    if is_constant(b, 0):
+        return multiply(a, like(b, math.copysign(math.inf, b.detail)))
+    if a is b or is_constant(a, 0):
+        # Shader compilers take x / x for 1 and 0 / x for 0.
+        undefined = bitwise_or(equal(b, like(b, 0)), is_nan(b) if a is not b else _is_wild(b))
+        return select(undefined, like(b, math.nan), emit("divide", a, b))
+    return emit("divide", a, b)
+
+
+def negate(a: Node) -> Node:
+    if a.dtype == FLOAT32:
+        return emit("negate", a)
+    return subtract(like(a, 0), a)
+
+
+def divide_integers(a: Node, b: Node) -> tuple[Node, Node]:
+    """Return the floored quotient and remainder, both 0 for a divisor of 0."""
+    if b.low > 0 and a.dtype == INT32:
+        return integers.divide(a, b)
+    zero = like(a, 0)
+    by_zero = equal(b, zero)
+    divisor = select(by_zero, like(b, 1), b)
+    if a.dtype == UINT32 or (a.low >= 0 and b.low >= 0):
+        quotient, remainder = emit("quotient", a, divisor), emit("remainder", a, divisor)
+        if a.dtype == INT32:
+            integers.bounded(quotient, 0, a.high, a)
+            integers.bounded(remainder, 0, max(b.high - 1, 0), b)
+        return select(by_zero, zero, quotient), remainder
+    top, bottom = (bitcast(select(less(x, zero), negate(x), x), UINT32) for x in (a, divisor))
+    magnitude = bitcast(emit("quotient", top, bottom), INT32)
+    is_exact = equal(emit("remainder", top, bottom), like(top, 0))
+    negative = select(is_exact, negate(magnitude), invert(magnitude))
+    quotient = select(less(bitwise_xor(a, divisor), zero), negative, magnitude)
+    return select(by_zero, zero, quotient), subtract(a, multiply(quotient, divisor))
+
+
+def bitwise_and(a: Node, b: Node) -> Node:
+    if a.op == "constant":
+        a, b = b, a
+    if a.dtype == BOOL and b.op == "constant":
+        return a if b.detail else b
+    if a.dtype != INT32 or max(a.low, b.low) < 0:
+        return emit("and", a, b)
+    if b.op == "constant" and a.low >= 0 and 0 <= b.detail < 2**30 and _is_mask(b.detail):
+        return integers.divide(a, like(b, b.detail + 1))[1]
+    narrow = min((x for x in (a, b) if x.low >= 0), key=lambda x: x.high)
+    return integers.bounded(emit("and", a, b), 0, narrow.high, narrow)
+
+
+def bitwise_or(a: Node, b: Node) -> Node:
+    if a.op == "constant":
+        a, b = b, a
+    if a.dtype == BOOL and b.op == "constant":
+        return b if b.detail else a
+    return _mix_bits("or", a, b)
+
+
+def bitwise_xor(a: Node, b: Node) -> Node:
+    return _mix_bits("xor", a, b)
+
+
+def invert(a: Node) -> Node:
+    return a.args[0] if a.op == "not" else emit("not", a)
+
+
+def shift_left(a: Node, count: Node) -> Node:
+    if a.dtype == INT32 and count.op == "constant" and 0 <= count.detail < 31:
+        return integers.scale(a, 1 << count.detail)
+    shifted = _shift("shift_left", a, count)
+    if shifted.op == "shift_left" and a.dtype == INT32 and a.low >= 0:
+        integers.bounded(shifted, a.low << count.low, a.high << count.high, a, count)
+    return shifted
+
+
+def shift_right(a: Node, count: Node) -> Node:
+    if a.dtype == UINT32:
+        return _shift("shift_right", a, count)
+    if a.low >= 0 and count.op == "constant" and 0 <= count.detail < 31:
+        return integers.divide(a, like(a, 1 << count.detail))[0]
+    count = select(integers.is_within(count, like(a, 32)), count, like(a, 31))
+    least = max(count.low, 0)
+    shifted = emit("shift_right", a, count)
+    return integers.bounded(shifted, min(a.low >> least, 0), max(a.high >> least, 0), a, count)
+
+
+def less(a: Node, b: Node) -> Node:
+    return _compare("less", a, b)
+
+
+def less_equal(a: Node, b: Node) -> Node:
+    return _compare("less_equal", a, b)
+
+
+def equal(a: Node, b: Node) -> Node:
+    return _compare("equal", a, b)
+
+
+def select(condition: Node, a: Node, b: Node) -> Node:
+    if condition.op == "constant":
+        return a if condition.detail else b
+    if a is b:
+        return a
+    if condition.op == "not":
+        return select(condition.args[0], b, a)
+    if a.dtype == FLOAT32 and condition.op in ("less", "less_equal") and {a, b} & {*condition.args}:
+        # Shader compilers rewrite such a choice as min, max or abs, which drop a NaN.
+        condition = bitwise_and(condition, invert(bitwise_or(*map(is_nan, condition.args))))
+    chosen = emit("select", condition, a, b)
+    if a.dtype == INT32:
+        integers.bounded(chosen, min(a.low, b.low), max(a.high, b.high), a, b)
+    return chosen
+
+
+def extreme(op: str, a: Node, b: Node) -> Node:
+    """Return the "min" or the "max", which for a NaN may be either operand."""
+    if a.dtype == BOOL:
+        return bitwise_and(a, b) if op == "min" else bitwise_or(a, b)
+    return integers.extreme(op, a, b) if a.dtype == INT32 else emit(op, a, b)
+
+
+def is_nan(a: Node) -> Node:
+    builder = current()
+    if "isnan" in builder.natives:
+        return builder.pure("isnan", BOOL, a)
+    magnitude = magnitude_bits(a)
+    return less(like(magnitude, _INFINITY_BITS), magnitude)
+
+
+def magnitude_bits(a: Node) -> Node:
+    """Return the bits of `abs(a)`, which order as the floats do, with NaN above infinity."""
+    bits = bitcast(a, UINT32)
+    return bitwise_and(bits, like(bits, 0x7FFFFFFF))
+
+
+def bitcast(a: Node, dtype: DType) -> Node:
+    if a.op == "bitcast":
+        a = a.args[0]
+    return a if a.dtype == dtype else current().pure("bitcast", dtype, a)
+
+
+def convert(a: Node, dtype: DType) -> Node:
+    """Return what a tensor of `dtype` would hold for `a`."""
+    builder = current()
+    if a.dtype == dtype:
+        return a
+    if dtype == BOOL:
+        return invert(equal(a, like(a, 0)))
+    if dtype == FLOAT16:
+        return _round_to_half(convert(a, FLOAT32))
+    if dtype.itemsize < 4:
+        return _wrap_narrow(convert(a, INT32), dtype)
+    if a.dtype == BOOL:
+        one, zero = (builder.constant(dtype.type(n).item(), dtype) for n in (1, 0))
+        return select(a, one, zero)
+    if dtype == FLOAT32:
+        return builder.pure("cast", dtype, a)
+    if a.dtype != FLOAT32:
+        return bitcast(a, dtype)
+    low, high = RANGES[dtype]
+    inside = emit("min", emit("max", a, like(a, low)), like(a, high - (high >> 24)))
+    whole = builder.pure("cast", dtype, inside)
+    whole = select(less(a, like(a, high + 1)), whole, builder.constant(high, dtype))
+    return select(is_nan(a), like(whole, 0), whole)
+
+
+def _dtype(node: Node) -> DType:
+    assert node.dtype is not None
+    return node.dtype
+
+
+def _is_mask(number: int) -> bool:
+    return number & (number + 1) == 0
+
+
+def _is_wild(a: Node) -> Node:
+    magnitude = magnitude_bits(a)
+    return less_equal(like(magnitude, _INFINITY_BITS), magnitude)
+
+
+def _unless_infinite(a: Node, result: Node) -> Node:
+    """Shader compilers take x * 0 and x - x for 0, also where x is NaN or infinite."""
+    return select(_is_wild(a), like(a, math.nan), result)
+
+
+def _mix_bits(op: str, a: Node, b: Node) -> Node:
+    mixed = emit(op, a, b)
+    if a.dtype == INT32 and min(a.low, b.low) >= 0:
+        integers.bounded(mixed, 0, (1 << max(a.high, b.high).bit_length()) - 1, a, b)
+    return mixed
+
+
+def _shift(op: str, a: Node, count: Node) -> Node:
+    if count.low >= 0 and count.high < 32:
+        return emit(op, a, count)
+    is_short = less(bitcast(count, UINT32), current().constant(32, UINT32))
+    return select(is_short, emit(op, a, emit("and", count, like(count, 31))), like(a, 0))
+
+
+def _compare(op: str, a: Node, b: Node) -> Node:
+    builder = current()
+    if a.dtype == BOOL:
+        a, b = convert(a, INT32), convert(b, INT32)
+    if a.dtype == INT32:
+        return integers.compare(op, a, b)
+    if a.dtype == FLOAT32:
+        # Shader compilers decide these as if there were no NaN.
+        if any(x.op == "constant" and math.isnan(x.detail) for x in (a, b)):
+            return builder.constant(False, BOOL)
+        if a is b:
+            return builder.constant(False, BOOL) if op == "less" else invert(is_nan(a))
+    return builder.pure(op, BOOL, a, b)
+
+
+def _wrap_narrow(a: Node, dtype: DType) -> Node:
+    low, high = RANGES[dtype]
+    if a.fixed and low <= a.low and a.high <= high:
+        return a
+    return add(bitwise_and(subtract(a, like(a, low)), like(a, high - low)), like(a, low))
+
+
+def _round_to_half(a: Node) -> Node:
+    is_half = a.op == "round_to_half" or (a.op == "load" and a.detail.dtype == FLOAT16)
+    if is_half:
+        return a
+    if "round_to_half" in current().natives:
+        return emit("round_to_half", a)
+    bits = magnitude_bits(a)
+    odd = bitwise_and(shift_right(bits, like(bits, 13)), like(bits, 1))
+    normal = bitwise_and(add(add(bits, like(bits, 0xFFF)), odd), like(bits, 0xFFFFE000))
+    normal = select(less(normal, like(bits, 0x47800000)), normal, like(bits, _INFINITY_BITS))
+    # Below 2**-14 a half is a multiple of 2**-24; adding 2**23 to a float rounds it to a whole.
+    steps = add(multiply(bitcast(bits, FLOAT32), like(a, 2.0**24)), like(a, 2.0**23))
+    whole = convert(bitwise_and(bitcast(steps, UINT32), like(bits, 0x7FF)), FLOAT32)
+    tiny = bitcast(multiply(whole, like(a, 2.0**-24)), UINT32)
+    rounded = select(less(bits, like(bits, 0x38800000)), tiny, normal)
+    sign = bitwise_xor(bitcast(a, UINT32), bits)
+    result = select(is_nan(a), a, bitcast(bitwise_or(rounded, sign), FLOAT32))
+    return current().note_expansion(result, "round_to_half", a)

@@ -1,0 +1,223 @@
+"""The state of one trace: it appends nodes, shares equal ones and drops the unused."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Container, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import kernelry as kr
+from kernelry_portable.language.ir import (
+    FLOAT32,
+    RANGES,
+    WRITES,
+    Block,
+    DType,
+    Memory,
+    Node,
+    Program,
+)
+from kernelry_portable.language.operations import OPERATIONS, compute
+
+# Frames of these files stand between the author's line and a mistake.
+_OWN_FILES = (str(Path(__file__).parent), inspect.getfile(contextmanager))
+_current: ContextVar[Builder | None] = ContextVar("builder", default=None)
+
+
+class KernelSourceError(kr.KernelryError):
+    """A mistake in the body of a portable kernel. The message starts with its file and line."""
+
+
+def author_location() -> str:
+    """Return the file and line of the nearest caller outside the language."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_OWN_FILES):
+        frame = frame.f_back
+    return "<unknown>" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def mistake(message: str, location: str | None = None) -> KernelSourceError:
+    """Return the error for a mistake at the author's line."""
+    return KernelSourceError(f"{location or author_location()}: {message}")
+
+
+def current() -> Builder:
+    """Return the builder of the body that is being traced."""
+    builder = _current.get()
+    if builder is None:
+        raise mistake("the kernel language works only inside the body of a portable kernel")
+    return builder
+
+
+class Builder:
+    """Collects the nodes of one program.
+
+    Args:
+        natives: The optional operations that the target has.
+        threads: The size of a group; None for a map kernel.
+        specialize: Compile marked numbers in.
+        vectorize: Turn loads at provably aligned indices into 4-wide ones.
+        locate: Remember the author's line of each access, for bounds checks.
+    """
+
+    def __init__(
+        self,
+        natives: Container[str],
+        *,
+        threads: int | None = None,
+        specialize: bool = False,
+        vectorize: bool = False,
+        locate: bool = False,
+    ) -> None:
+        self.natives = natives
+        self.threads = threads
+        self.specialize = specialize
+        self.vectorize = vectorize
+        self.locate = locate
+        self.root = Block()
+        self.blocks = [self.root]
+        self.loops: list[Node] = []
+        #: Scratch space that the group helpers reuse.
+        self.scratch: dict[Hashable, Any] = {}
+        #: For a value that the math library built from simpler ones, the function and its operands.
+        self.expansions: dict[Node, tuple[str, tuple[Node, ...]]] = {}
+        self._known: dict[Hashable, Node] = {}
+        self._serial = 0
+
+    @contextmanager
+    def active(self) -> Iterator[Builder]:
+        """Make this the builder that the language's functions append to."""
+        token = _current.set(self)
+        try:
+            yield self
+        finally:
+            _current.reset(token)
+
+    def leaf(self, op: str, dtype: DType, number: Any, key: Hashable = None) -> Node:
+        """Return a constant or an argument, which belongs to no block."""
+        # The text tells -0.0 from 0.0, and makes NaN equal to itself.
+        key = (op, dtype, repr(number), key)
+        node = self._known.get(key)
+        if node is None:
+            node = self._known[key] = self._create(op, dtype, (), number)
+            node.fixed = op == "constant"
+            if dtype in RANGES:
+                node.low = node.high = number
+        return node
+
+    def constant(self, number: Any, dtype: DType) -> Node:
+        return self.leaf("constant", dtype, number)
+
+    def append(self, op: str, dtype: DType | None, *args: Node, detail: Any = None) -> Node:
+        """Append a node that has an effect or depends on one."""
+        self.check_visible(*args)
+        node = self._create(op, dtype, args, detail)
+        node.block = self.blocks[-1]
+        node.block.nodes.append(node)
+        if self.locate and (isinstance(detail, Memory) or op == "barrier"):
+            node.location = author_location()
+        return node
+
+    def pure(self, op: str, dtype: DType, *args: Node, detail: Any = None) -> Node:
+        """Return a node that depends on its operands alone: folded, reused or new."""
+        foldable = op in OPERATIONS or op in ("cast", "bitcast")
+        if foldable and all(arg.op == "constant" for arg in args):
+            with np.errstate(all="ignore"):
+                result = compute(op, dtype, *(np.array(arg.detail, arg.dtype) for arg in args))
+            # A Python float would not keep the payload of a NaN.
+            if not (op == "bitcast" and dtype == FLOAT32 and np.isnan(result)):
+                return self.constant(result.item(), dtype)
+        key = (op, dtype, args, detail)
+        node = self._known.get(key)
+        if node is None or not (node.block and node.block.is_open):
+            node = self._known[key] = self.append(op, dtype, *args, detail=detail)
+        return node
+
+    def note_expansion(self, result: Node, op: str, *args: Node) -> Node:
+        """Remember that `result` stands for an operation, so that it can be differentiated."""
+        if result.block is not None and all(arg.serial < result.serial for arg in args):
+            self.expansions[result] = (op, args)
+        return result
+
+    def restart(self) -> list[Node]:
+        """Take the top-level nodes out, for a transformation to put back those that it keeps."""
+        nodes, self.root.nodes = self.root.nodes, []
+        self._known.clear()
+        return nodes
+
+    def check_visible(self, *nodes: Node) -> None:
+        for node in nodes:
+            if node.block is not None and not node.block.is_open:
+                raise mistake(
+                    "this uses a value that was made inside a loop or branch that has ended; carry"
+                    " it out in a kp.var, with `total += ...` or `total.set(...)`"
+                )
+
+    def open_block(self, owner: Node) -> Block:
+        block = Block()
+        owner.bodies += (block,)
+        self.blocks.append(block)
+        return block
+
+    def close_block(self, block: Block) -> None:
+        if self.blocks[-1] is not block:
+            raise self._left_early()
+        self.blocks.pop().is_open = False
+
+    def finish(self, count: int) -> Program:
+        """Return the program, without the nodes that no write depends on."""
+        if len(self.blocks) > 1:
+            raise self._left_early()
+        _prune(self.root)
+        nodes = list(self.root.walk())
+        memories = {node.detail: None for node in nodes if isinstance(node.detail, Memory)}
+        arguments = {arg: None for node in nodes for arg in node.args if arg.op == "argument"}
+        return Program(self.root, count, self.threads, list(memories), list(arguments))
+
+    def _left_early(self) -> KernelSourceError:
+        return mistake(
+            "Python's `break` or `return` left this kp.range; use kp.break_if(condition)",
+            self.loops[-1].location if self.loops else None,
+        )
+
+    def _create(self, op: str, dtype: DType | None, args: tuple[Node, ...], detail: Any) -> Node:
+        self._serial += 1
+        node = Node(op, dtype, args, detail, self._serial)
+        if dtype in RANGES:
+            node.low, node.high = RANGES[dtype]
+        return node
+
+
+def _prune(root: Block) -> None:
+    """Remove, in place, the nodes that no write or barrier depends on."""
+    needs: dict[Node, list[Node]] = {}
+    pending: list[Node] = []
+
+    def link(block: Block, owner: Node | None, loop: Node | None) -> None:
+        for node in block.nodes:
+            if owner is not None:
+                needs.setdefault(node, []).append(owner)
+            if node.op == "assign":
+                needs.setdefault(node.args[0], []).append(node)
+            elif node.op == "break" and loop is not None:
+                needs.setdefault(loop, []).append(node)
+            elif node.op in WRITES or node.op == "barrier":
+                pending.append(node)
+            for body in node.bodies:
+                link(body, node, node if node.op == "loop" else loop)
+
+    link(root, None, None)
+    live: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node not in live:
+            live.add(node)
+            pending += node.args
+            pending += needs.get(node, ())
+    for block in [root, *(body for node in root.walk() for body in node.bodies)]:
+        block.nodes = [node for node in block.nodes if node in live]

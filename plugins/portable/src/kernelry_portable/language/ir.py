@@ -1,0 +1,146 @@
+"""The typed IR: nodes in nested blocks, and the memory that they touch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+
+BOOL: DType = np.dtype("bool")
+INT32: DType = np.dtype("int32")
+UINT32: DType = np.dtype("uint32")
+FLOAT16: DType = np.dtype("float16")
+FLOAT32: DType = np.dtype("float32")
+
+#: For each dtype that a tensor can have, the dtype of a value loaded from it.
+VALUE_DTYPES: dict[DType, DType] = {
+    BOOL: BOOL,
+    INT32: INT32,
+    UINT32: UINT32,
+    FLOAT16: FLOAT32,
+    FLOAT32: FLOAT32,
+    **{np.dtype(name): INT32 for name in ("int8", "uint8", "int16", "uint16")},
+}
+
+RANGES: dict[DType, tuple[int, int]] = {
+    np.dtype(name): (int(np.iinfo(name).min), int(np.iinfo(name).max))
+    for name in ("int8", "uint8", "int16", "uint16", "int32", "uint32")
+}
+
+LANES = 4
+ATOMICS = frozenset({"atomic_add", "atomic_max", "atomic_min"})
+WRITES = ATOMICS | {"store", "store4"}
+READS = frozenset({"load", "load4"})
+# Adding to a float is a compare-and-swap loop, in which neighbouring threads take turns.
+_ATOMIC_RETRIES = 64
+
+
+@dataclass(eq=False, slots=True)
+class Memory:
+    """A flat array: a tensor's buffer, or the shared memory of a group."""
+
+    dtype: DType
+    size: int
+    role: Literal["input", "output", "shared"]
+    #: What the launcher binds to it.
+    source: Any = None
+
+    @property
+    def word(self) -> DType:
+        """The dtype of what a load gives and a store takes. A bool is kept as 0 or 1."""
+        return INT32 if self.dtype == BOOL else VALUE_DTYPES[self.dtype]
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One value, or one statement, which has no dtype.
+
+    Beside the arithmetic of `operations.OPERATIONS`, `op` is one of:
+
+    ================== ========================== ==============================================
+    op                 args                       detail
+    ================== ========================== ==============================================
+    constant, argument                            the number, compiled in or passed at run time
+    index, group,                                 (the flat id of the thread in the launch, of
+    thread                                        its group, and of the thread in its group)
+    assume             value                      (the same value, with a range that is promised)
+    load, load4        index, and perhaps a mask  the `Memory`
+    quad               an aligned index           (a quarter of it, which load4 and store4 take)
+    lane               a load4                    which of the four
+    store, store4      index, values              the `Memory`
+    atomic_*           index, value               the `Memory`
+    variable           initial value
+    read, assign       variable, and a new value
+    loop               start, stop, step          the most trips; the node itself is the counter
+    branch, break      condition
+    barrier                                       whether it orders shared memory only
+    ================== ========================== ==============================================
+    """
+
+    op: str
+    dtype: DType | None
+    args: tuple[Node, ...] = ()
+    detail: Any = None
+    serial: int = 0
+    #: The range of an integer under this call's arguments.
+    low: int = 0
+    high: int = 0
+    #: Whether that range holds under any arguments, so that using it costs no compilation.
+    fixed: bool = True
+    #: An int32 as `sum(atom * coefficient) + offset`; None if it is an atom itself.
+    terms: dict[Node, int] | None = None
+    offset: int = 0
+    block: Block | None = None
+    bodies: tuple[Block, ...] = ()
+    location: str | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """Nodes in the order in which they run."""
+
+    nodes: list[Node] = field(default_factory=list)
+    is_open: bool = True
+
+    def walk(self) -> Iterator[Node]:
+        """Yield every node, those of nested blocks too."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+
+@dataclass(eq=False, slots=True)
+class Program:
+    """A traced launch: `count` groups of `threads`, or `count` lone threads if that is None."""
+
+    body: Block
+    count: int
+    threads: int | None
+    memories: list[Memory]
+    arguments: list[Node]
+
+    @property
+    def buffers(self) -> list[Memory]:
+        """The memories that the launcher binds: inputs, then outputs."""
+        return [m for role in ("input", "output") for m in self.memories if m.role == role]
+
+    @property
+    def shared(self) -> list[Memory]:
+        return [memory for memory in self.memories if memory.role == "shared"]
+
+
+def count_trips(nodes: list[Node]) -> int:
+    """Return the most that one thread can spend of a driver's loop budget."""
+    total = 0
+    for node in nodes:
+        # Diverging neighbours share the budget, so both arms of a branch count.
+        inner = sum(count_trips(body.nodes) for body in node.bodies)
+        total += (node.detail + 1) * (inner + 1) if node.op == "loop" else inner
+        if node.op == "atomic_add" and node.dtype == FLOAT32:
+            total += _ATOMIC_RETRIES
+    return total

@@ -1,0 +1,216 @@
+"""The exact part of the math library: choices, tests, rounding and bits."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from kernelry_portable.language import arithmetic, integers
+from kernelry_portable.language.builder import current
+from kernelry_portable.language.control import loop, var
+from kernelry_portable.language.ir import BOOL, FLOAT32, INT32, UINT32
+from kernelry_portable.language.values import LIBRARY, Operand, Value, as_node, unify, value
+
+_SIGN = 0x80000000
+_INFINITY = 0x7F800000
+
+
+def primitive(op: str, *operands: Operand) -> Value:
+    """Return a float operation of the IR."""
+    return Value(arithmetic.emit(op, *unify(op, "f", *operands)))
+
+
+def float_function(expand: Callable[..., Value]) -> Callable[..., Value]:
+    """Make a function of floats that uses the target's own version where it has a right one."""
+    name = expand.__name__.lstrip("_")
+
+    @functools.wraps(expand)
+    def function(*operands: Operand) -> Value:
+        nodes = unify(name, "f", *operands)
+        if name in current().natives:
+            return Value(arithmetic.emit(name, *nodes))
+        return Value(current().note_expansion(expand(*map(Value, nodes)).node, name, *nodes))
+
+    LIBRARY[name] = function
+    return function
+
+
+def where(condition: Value | bool, a: Operand, b: Operand) -> Value:
+    """Return `a` where `condition` holds and `b` elsewhere. Both are evaluated."""
+    return Value(arithmetic.select(as_node(condition, BOOL), *unify("where", "biuf", a, b)))
+
+
+def fast_maximum(a: Operand, b: Operand) -> Value:
+    """Return the larger operand; if one is NaN, either."""
+    return Value(arithmetic.extreme("max", *unify("maximum", "biuf", a, b)))
+
+
+def fast_minimum(a: Operand, b: Operand) -> Value:
+    """Return the smaller operand; if one is NaN, either."""
+    return Value(arithmetic.extreme("min", *unify("minimum", "biuf", a, b)))
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    """Return the larger operand, or NaN if one is."""
+    return keep_nan(fast_maximum(a, b), a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    """Return the smaller operand, or NaN if one is."""
+    return keep_nan(fast_minimum(a, b), a, b)
+
+
+def clip(x: Operand, low: Operand, high: Operand) -> Value:
+    """Return `x` limited to a range; NaN stays."""
+    return minimum(maximum(x, low), high)
+
+
+def keep_nan(result: Value, *operands: Operand) -> Value:
+    """Return `result`, or NaN if it is a float and an operand is NaN."""
+    if not result.is_float:
+        return result
+    any_nan = functools.reduce(Value.__or__, [isnan(value(x, FLOAT32)) for x in operands])
+    return where(any_nan, math.nan, result)
+
+
+def isnan(x: Operand) -> Value:
+    x = value(x)
+    return Value(arithmetic.is_nan(x.node)) if x.is_float else value(False)
+
+
+def isinf(x: Operand) -> Value:
+    x = value(x)
+    return magnitude_bits(x) == _INFINITY if x.is_float else value(False)
+
+
+def isfinite(x: Operand) -> Value:
+    x = value(x)
+    return magnitude_bits(x) < _INFINITY if x.is_float else value(True)
+
+
+def signbit(x: Operand) -> Value:
+    """Return whether `x` is negative, or is -0.0."""
+    x = value(x)
+    return (x.bitcast(INT32) if x.is_float else x) < 0
+
+
+def magnitude_bits(x: Value) -> Value:
+    return Value(arithmetic.magnitude_bits(x.node))
+
+
+def absolute(x: Operand) -> Value:
+    x = value(x)
+    if x.is_float:
+        return primitive("fabs", x)
+    if x.dtype != INT32:
+        return x
+    result, node = where(x < 0, -x, x), x.node
+    if node.low > integers.LOWEST:
+        return Value(integers.assume(result.node, 0, max(-node.low, node.high), node))
+    return result
+
+
+def sign(x: Operand) -> Value:
+    """Return -1, 0 or 1; NaN stays."""
+    x = value(x)
+    return keep_nan((x > 0).astype(x.dtype) - (x < 0).astype(x.dtype), x)
+
+
+@float_function
+def copysign(x: Value, y: Value) -> Value:
+    """Return the magnitude of `x` with the sign of `y`."""
+    return (magnitude_bits(x) | (y.bitcast(UINT32) & _SIGN)).bitcast(FLOAT32)
+
+
+def floor(x: Operand) -> Value:
+    return primitive("floor", x)
+
+
+@float_function
+def ceil(x: Value) -> Value:
+    return -floor(-x)
+
+
+@float_function
+def trunc(x: Value) -> Value:
+    return copysign(floor(abs(x)), x)
+
+
+@float_function
+def rint(x: Value) -> Value:
+    """Round to the nearest whole number, and a half to the even one."""
+    below = floor(abs(x))
+    fraction = abs(x) - below
+    rounds_up = (fraction > 0.5) | ((fraction == 0.5) & is_odd(below))
+    return copysign(where(rounds_up, below + 1, below), x)
+
+
+def is_odd(whole: Value) -> Value:
+    return (abs(whole) < 2.0**24) & ((whole.astype(INT32) & 1) == 1)
+
+
+@float_function
+def _fma(a: Value, b: Value, c: Value) -> Value:
+    return a * b + c
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """Return `a * b + c`, for floats in one instruction where the device has it."""
+    x, y, z = map(Value, unify("fma", "iuf", a, b, c))
+    has_zero = any(arithmetic.is_constant(factor.node, 0) for factor in (x, y))
+    return _fma(x, y, z) if x.is_float and not has_zero else x * y + z
+
+
+def multiply_high(a: Operand, b: Operand) -> Value:
+    """Return the upper 32 bits of the product of two uint32."""
+    x, y = value(a, UINT32), value(b, UINT32)
+    if "multiply_high" in current().natives:
+        return Value(arithmetic.emit("multiply_high", x.node, y.node))
+    x_high, x_low, y_high, y_low = x >> 16, x & 0xFFFF, y >> 16, y & 0xFFFF
+    middle = x_high * y_low + ((x_low * y_low) >> 16)
+    return x_high * y_high + (middle >> 16) + ((x_low * y_high + (middle & 0xFFFF)) >> 16)
+
+
+def split_float(x: Value) -> tuple[Value, Value]:
+    """Return the uint32 `m` and the int32 `e` for which `abs(x) == m * 2 ** (e - 150)`."""
+    bits = magnitude_bits(x)
+    exponent = (bits >> 23).bitcast(INT32) & 0xFF
+    return where(exponent == 0, bits, (bits & 0x7FFFFF) | 0x800000), maximum(exponent, 1)
+
+
+def power_of_two(exponent: Value) -> Value:
+    """Return `2.0 ** exponent` for an int32 from -126 to 127."""
+    return ((exponent + 127) << 23).bitcast(FLOAT32)
+
+
+@float_function
+def fmod(x: Value, y: Value) -> Value:
+    """Return the exact remainder that has the sign of `x`."""
+    # Long division of the mantissas, eight bits a step: a float quotient would be rounded.
+    (top, top_exponent), (bottom, exponent) = split_float(x), split_float(y)
+    gap = maximum(top_exponent - exponent, 0)
+    rest = var(top % bottom)
+    for done in loop(0, gap, 8):
+        rest.set((rest << minimum(gap - done, 8).bitcast(UINT32)) % bottom)
+    whole = rest.astype(FLOAT32).bitcast(INT32) + ((exponent - 150) << 23)
+    subnormal = (rest << (exponent - 1).bitcast(UINT32)).bitcast(INT32)
+    is_normal = (rest != 0) & (whole >= 0x800000)
+    result = copysign(where(is_normal, whole, subnormal).bitcast(FLOAT32), x)
+    result = where(magnitude_bits(x) < magnitude_bits(y), x, result)
+    return where(isfinite(x) & ~isnan(y) & (bottom != 0), result, math.nan)
+
+
+@float_function
+def _mod(x: Value, y: Value) -> Value:
+    rest = fmod(x, y)
+    return where(rest == 0, copysign(0.0, y), where(signbit(rest) != signbit(y), rest + y, rest))
+
+
+@float_function
+def _floor_divide(x: Value, y: Value) -> Value:
+    rest = fmod(x, y)
+    steps_down = (rest != 0) & (signbit(rest) != signbit(y))
+    quotient = rint((x - rest) / y) - steps_down.astype(FLOAT32)
+    return where(y == 0, x / y, where(quotient == 0, copysign(0.0, x / y), quotient))
+
+
+LIBRARY["abs"] = absolute

@@ -1,0 +1,220 @@
+"""The inputs and outputs that a body sees."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import NoReturn, Self, TypeAlias
+
+from kernelry_portable.language import integers
+from kernelry_portable.language.builder import current, mistake
+from kernelry_portable.language.indexing import ravel, row_major_strides, strided
+from kernelry_portable.language.ir import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    INT32,
+    LANES,
+    RANGES,
+    VALUE_DTYPES,
+    DType,
+    Memory,
+    Node,
+)
+from kernelry_portable.language.logic import where as choose
+from kernelry_portable.language.values import Operand, Value, as_node, value
+
+Position: TypeAlias = Operand | Sequence[Operand]
+
+
+class Shaped:
+    """A dtype and a shape of host numbers."""
+
+    def __init__(self, shape: Sequence[int], dtype: DType) -> None:
+        self.shape = tuple(shape)
+        self.dtype = dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """How far apart, in elements, neighbours along each axis are."""
+        return row_major_strides(self.shape)
+
+    @property
+    def value_dtype(self) -> DType:
+        """The dtype of a loaded element."""
+        return VALUE_DTYPES[self.dtype]
+
+    def reshape(self, shape: Sequence[int]) -> Self:
+        """Return the same elements under another shape, in which one size may be -1."""
+        known = math.prod(size for size in shape if size != -1)
+        sizes = tuple(self.size // max(known, 1) if size == -1 else size for size in shape)
+        if math.prod(sizes) != self.size:
+            raise mistake(f"cannot reshape {self.shape} to {tuple(shape)}")
+        twin = copy.copy(self)
+        twin.shape = sizes
+        return twin
+
+
+class Input(Shaped):
+    """A tensor that a body reads. Subclasses that compute it override `read` and `read4`."""
+
+    def __init__(self, shape: Sequence[int], memory: Memory) -> None:
+        super().__init__(shape, memory.dtype)
+        self.memory = memory
+
+    def __getitem__(self, index: Position) -> Value:
+        """Return the element at a flat index, or at coordinates. It must be in range."""
+        return self.get(index, where=True)
+
+    def get(
+        self, index: Position, default: Operand = 0, *, where: Value | bool | None = None
+    ) -> Value:
+        """Return an element, or `default` where it is out of range or `where` is false."""
+        mask = self._is_inside(index) if where is None else value(where, BOOL)
+        flat = self._flatten(index)
+        if self._reads_nothing(mask):
+            return value(default, self.value_dtype)
+        return _fill(self.read(flat, _unless_true(mask)), mask, default)
+
+    def load4(
+        self, index: Position, *, where: Value | bool = True, default: Operand = 0
+    ) -> tuple[Value, ...]:
+        """Return four neighbours, from a flat index that is a multiple of 4, in one access."""
+        mask = value(where, BOOL)
+        if self._reads_nothing(mask):
+            return (value(default, self.value_dtype),) * LANES
+        lanes = self.read4(self._flatten(index), _unless_true(mask))
+        return tuple(_fill(lane, mask, default) for lane in lanes)
+
+    def broadcast(self, index: Operand, shape: Sequence[int]) -> Value:
+        """Return the element at a flat index of this tensor broadcast to `shape`."""
+        sizes = (1,) * (len(shape) - self.ndim) + self.shape
+        if len(sizes) != len(shape) or any(
+            size not in (1, wanted) for size, wanted in zip(sizes, shape, strict=True)
+        ):
+            raise mistake(f"cannot broadcast {self.shape} to {tuple(shape)}")
+        if self.size == math.prod(shape):
+            return self[index]
+        steps = zip(sizes, row_major_strides(sizes), strict=True)
+        return self[strided(index, shape, [0 if size == 1 else step for size, step in steps])]
+
+    def read(self, index: Value, mask: Value | None) -> Value:
+        """Return the element at a flat index, and 0 where `mask` is false."""
+        builder = current()
+        terms, offset = integers.form(index.node)
+        is_aligned = terms and all(k % LANES == 0 for k in terms.values())
+        if builder.vectorize and is_aligned and mask is None:
+            return self.read4(index - offset % LANES, None)[offset % LANES]
+        return self._decode(self._load("load", index, mask))
+
+    def read4(self, index: Value, mask: Value | None) -> tuple[Value, ...]:
+        """Return four elements from an aligned flat index, and zeros where `mask` is false."""
+        vector = self._load("load4", _quad(index), mask)
+        lanes = (current().pure("lane", self.memory.word, vector, detail=k) for k in range(LANES))
+        return tuple(map(self._decode, lanes))
+
+    def __iter__(self) -> NoReturn:
+        raise mistake("a tensor cannot be iterated; loop over its indices with kp.range")
+
+    def __setitem__(self, index: Position, new: Operand) -> None:
+        raise mistake("an input cannot be written; a map kernel returns its element")
+
+    def _load(self, op: str, index: Value, mask: Value | None) -> Node:
+        builder = current()
+        args = (index.node,) if mask is None else (index.node, mask.node)
+        emit = builder.pure if self.memory.role == "input" else builder.append
+        return emit(op, self.memory.word, *args, detail=self.memory)
+
+    def _decode(self, node: Node) -> Value:
+        if self.dtype == BOOL:
+            return Value(node) != 0
+        if self.dtype in RANGES:
+            node.low, node.high = RANGES[self.dtype]
+        return Value(node)
+
+    def _reads_nothing(self, mask: Value) -> bool:
+        return self.size == 0 or (mask.node.op == "constant" and not mask.node.detail)
+
+    def _flatten(self, index: Position) -> Value:
+        return ravel(index, self.shape) if isinstance(index, Sequence) else value(index, INT32)
+
+    def _is_inside(self, index: Position) -> Value:
+        inside = value(True)
+        coordinates, sizes = (
+            (index, self.shape) if isinstance(index, Sequence) else ([index], (self.size,))
+        )
+        for coordinate, size in zip(coordinates, sizes, strict=False):
+            inside &= Value(integers.is_within(as_node(coordinate, INT32), as_node(size, INT32)))
+        return inside
+
+
+class Output(Input):
+    """A tensor or shared array that a group kernel writes, and may read."""
+
+    def __setitem__(self, index: Position, new: Operand) -> None:
+        self.write(self._flatten(index), [value(new, self.value_dtype)])
+
+    def store4(self, index: Position, values: Sequence[Operand]) -> None:
+        """Write four neighbours, at a flat index that is a multiple of 4, in one access."""
+        if len(values) != LANES:
+            raise mistake(f"store4 takes {LANES} values but got {len(values)}")
+        self.write(self._flatten(index), [value(new, self.value_dtype) for new in values])
+
+    def atomic_add(self, index: Position, amount: Operand) -> Value:
+        """Add to an element indivisibly, and return what it held."""
+        return self._atomic("atomic_add", index, amount)
+
+    def atomic_max(self, index: Position, other: Operand) -> Value:
+        """Raise an integer element to `other` indivisibly, and return what it held."""
+        return self._atomic("atomic_max", index, other)
+
+    def atomic_min(self, index: Position, other: Operand) -> Value:
+        """Lower an integer element to `other` indivisibly, and return what it held."""
+        return self._atomic("atomic_min", index, other)
+
+    def write(self, index: Value, values: Sequence[Value]) -> None:
+        """Store one value at a flat index, or four at an aligned one."""
+        builder = current()
+        # A target that can round to half does so as it stores.
+        if self.dtype != FLOAT16 or "round_to_half" not in builder.natives:
+            values = [new.astype(self.dtype).astype(self.memory.word) for new in values]
+        op, place = ("store", index) if len(values) == 1 else ("store4", _quad(index))
+        if self.size:
+            builder.append(op, None, place.node, *(new.node for new in values), detail=self.memory)
+
+    def update(self, op: str, index: Value, operand: Value) -> Value:
+        """Apply an atomic operation at a flat index."""
+        return Value(current().append(op, self.dtype, index.node, operand.node, detail=self.memory))
+
+    def _atomic(self, op: str, index: Position, operand: Operand) -> Value:
+        adds_floats = self.dtype == FLOAT32 and op == "atomic_add" and self.memory.role == "output"
+        if not adds_floats and not (self.dtype.kind in "iu" and self.dtype.itemsize == 4):
+            raise mistake(
+                f"{op} does not work on {self.memory.role} {self.dtype}; atomics take int32 and"
+                " uint32, and atomic_add a float32 output too"
+            )
+        return self.update(op, self._flatten(index), value(operand, self.dtype))
+
+
+def _quad(index: Value) -> Value:
+    if integers.common_factor(index.node) % LANES == 0 and not integers.may_wrap(index.node):
+        return index // LANES
+    return Value(current().pure("quad", INT32, index.node))
+
+
+def _unless_true(mask: Value) -> Value | None:
+    return None if mask.node.op == "constant" else mask
+
+
+def _fill(loaded: Value, mask: Value, default: Operand) -> Value:
+    is_zero = not isinstance(default, Value) and repr(default) in ("0", "0.0", "False")
+    return loaded if is_zero else choose(mask, loaded, default)

@@ -1,0 +1,215 @@
+"""Traced values and their operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from kernelry_portable.language import arithmetic
+from kernelry_portable.language.builder import current, mistake
+from kernelry_portable.language.ir import BOOL, FLOAT32, INT32, RANGES, VALUE_DTYPES, DType, Node
+
+_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+_KIND_NAMES = {"b": "bool", "i": "int32", "u": "uint32", "f": "float32"}
+
+
+def _operator(
+    symbol: str, kinds: str, build: Callable[[Node, Node], Node], *, swap: bool = False
+) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        a, b = unify(symbol, kinds, self, other)
+        return Value(build(b, a) if swap else build(a, b))
+
+    return method
+
+
+def _both_ways(
+    symbol: str, kinds: str, build: Callable[[Node, Node], Node]
+) -> tuple[Callable[[Value, Operand], Value], Callable[[Value, Operand], Value]]:
+    return _operator(symbol, kinds, build), _operator(symbol, kinds, build, swap=True)
+
+
+class Value:
+    """A bool, int32, uint32 or float32 that exists only when the kernel runs."""
+
+    __slots__ = ("_node",)
+    # Makes NumPy scalars on the left of an operator defer to this class.
+    __array_ufunc__ = None
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    @property
+    def node(self) -> Node:
+        """The IR node that holds the value now."""
+        return self._node
+
+    @property
+    def dtype(self) -> DType:
+        assert self._node.dtype is not None
+        return self._node.dtype
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype == FLOAT32
+
+    def astype(self, dtype: DTypeLike) -> Value:
+        """Return the value that storing this in a tensor of `dtype` and loading it would give."""
+        return Value(arithmetic.convert(self.node, tensor_dtype(dtype)))
+
+    def bitcast(self, dtype: DTypeLike) -> Value:
+        """Return the same 32 bits as an int32, uint32 or float32."""
+        target = tensor_dtype(dtype)
+        if self.dtype == BOOL or target.itemsize != 4:
+            raise mistake(f"cannot bitcast {self.dtype} to {target}; both must have 32 bits")
+        return Value(arithmetic.bitcast(self.node, target))
+
+    __add__, __radd__ = _both_ways("+", "iuf", arithmetic.add)
+    __sub__, __rsub__ = _both_ways("-", "iuf", arithmetic.subtract)
+    __mul__, __rmul__ = _both_ways("*", "iuf", arithmetic.multiply)
+    __truediv__, __rtruediv__ = _both_ways("/", "f", arithmetic.divide)
+    __and__, __rand__ = _both_ways("&", "biu", arithmetic.bitwise_and)
+    __or__, __ror__ = _both_ways("|", "biu", arithmetic.bitwise_or)
+    __xor__, __rxor__ = _both_ways("^", "biu", arithmetic.bitwise_xor)
+    __lshift__, __rlshift__ = _both_ways("<<", "iu", arithmetic.shift_left)
+    __rshift__, __rrshift__ = _both_ways(">>", "iu", arithmetic.shift_right)
+    __lt__, __gt__ = _both_ways("<", "biuf", arithmetic.less)
+    __le__, __ge__ = _both_ways("<=", "biuf", arithmetic.less_equal)
+
+    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+        return Value(arithmetic.equal(*unify("==", "biuf", self, other)))
+
+    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+        return ~(self == other)
+
+    def __neg__(self) -> Value:
+        return Value(arithmetic.negate(*unify("-", "iuf", self)))
+
+    def __pos__(self) -> Value:
+        return Value(self.node)
+
+    def __invert__(self) -> Value:
+        return Value(arithmetic.invert(*unify("~", "biu", self)))
+
+    def __abs__(self) -> Value:
+        return LIBRARY["abs"](self)
+
+    def __pow__(self, other: Operand) -> Value:
+        return LIBRARY["power"](self, other)
+
+    def __rpow__(self, other: Operand) -> Value:
+        return LIBRARY["power"](other, self)
+
+    def __divmod__(self, other: Operand) -> tuple[Value, Value]:
+        a, b = unify("//", "iuf", self, other)
+        if self.is_float:
+            return LIBRARY["floor_divide"](self, other), LIBRARY["mod"](self, other)
+        quotient, remainder = arithmetic.divide_integers(a, b)
+        return Value(quotient), Value(remainder)
+
+    def __floordiv__(self, other: Operand) -> Value:
+        return divmod(self, other)[0]
+
+    def __mod__(self, other: Operand) -> Value:
+        return divmod(self, other)[1]
+
+    def __rfloordiv__(self, other: Operand) -> Value:
+        return value(other, self.dtype) // self
+
+    def __rmod__(self, other: Operand) -> Value:
+        return value(other, self.dtype) % self
+
+    def __bool__(self) -> NoReturn:
+        raise mistake(
+            "Python cannot branch on a traced value (if, and, or, not, min, max, a < b < c); use"
+            " kp.where, kp.when, the operators & | ~, kp.minimum or kp.maximum"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise mistake(
+            "a traced value is not a Python number; use kp.range for a loop, .astype for a"
+            " conversion and the kp functions for math"
+        )
+
+    __float__ = __index__
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype}>"
+
+
+Operand: TypeAlias = Value | int | float
+
+#: The math library by name, which its modules fill. They build on this one.
+LIBRARY: dict[str, Callable[..., Value]] = {}
+
+
+def tensor_dtype(dtype: DTypeLike) -> DType:
+    result = np.dtype(dtype)
+    if result not in VALUE_DTYPES:
+        names = ", ".join(map(str, VALUE_DTYPES))
+        raise mistake(f"the kernel language has no {result}; it has {names}")
+    return result
+
+
+def value(number: Operand, dtype: DTypeLike | None = None) -> Value:
+    """Return `number` as a traced value: by default a bool, an int32 or a float32.
+
+    A traced value must have the dtype already; a variable gives a snapshot.
+    """
+    target = None if dtype is None else VALUE_DTYPES[tensor_dtype(dtype)]
+    return Value(as_node(number, target))
+
+
+def as_node(operand: Any, dtype: DType | None) -> Node:
+    """Return the node of a traced value of `dtype`, or of a number that fits it."""
+    if isinstance(operand, Value):
+        if dtype is not None and operand.dtype != dtype:
+            raise mistake(
+                f"expected a {dtype} value but got {operand.dtype}; convert it with"
+                f" .astype(kp.{dtype})"
+            )
+        return operand.node
+    if not isinstance(operand, _NUMBERS):
+        hint = "; index it first, as in x[i]" if hasattr(operand, "shape") else ""
+        raise mistake(f"expected a traced value or a number but got {type(operand).__name__}{hint}")
+    if dtype is None:
+        dtype = _natural_dtype(operand)
+    if dtype == FLOAT32:
+        with np.errstate(over="ignore"):
+            number: Any = float(np.float32(operand))
+    elif not math.isfinite(operand) or operand != int(operand):
+        raise mistake(f"{operand} does not fit {dtype}; convert the value with .astype(kp.float32)")
+    elif dtype == BOOL:
+        number = bool(operand)
+    else:
+        number = int(operand)
+        if not RANGES[dtype][0] <= number <= RANGES[dtype][1]:
+            raise mistake(f"{operand} does not fit {dtype}")
+    builder = current()
+    origin = None if builder.specialize or dtype == BOOL else getattr(operand, "origin", None)
+    if origin is None:
+        return builder.constant(number, dtype)
+    return arithmetic.argument(number, dtype, origin)
+
+
+def unify(what: str, kinds: str, *operands: Any) -> list[Node]:
+    """Return the operands as nodes of one dtype, which must be of one of NumPy's `kinds`."""
+    dtype = next((operand.dtype for operand in operands if isinstance(operand, Value)), None)
+    if dtype is None:
+        naturals = {_natural_dtype(operand) for operand in operands}
+        is_float = FLOAT32 in naturals or kinds == "f"
+        dtype = FLOAT32 if is_float else INT32 if INT32 in naturals else BOOL
+    if dtype.kind not in kinds:
+        allowed = " or ".join(_KIND_NAMES[kind] for kind in kinds)
+        raise mistake(f"{what} takes {allowed} but got {dtype}; convert it with .astype")
+    return [as_node(operand, dtype) for operand in operands]
+
+
+def _natural_dtype(number: Any) -> DType:
+    if isinstance(number, bool | np.bool_):
+        return BOOL
+    return INT32 if isinstance(number, int | np.integer) else FLOAT32

@@ -1,0 +1,109 @@
+"""Runs the launches of one planned call, on a device or in NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelry_portable.evaluator import garbage, run_program
+from kernelry_portable.planning.lowering import Lowered
+from kernelry_portable.planning.passes import Pass, Slot
+from kernelry_portable.planning.scheduling import print_launch, share_scratch
+from kernelry_portable.runtime import Buffer, ShaderBackend, Step
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A planned call: a slot for each of its tensors, and the work in between."""
+
+    inputs: Sequence[Slot]
+    outputs: Sequence[Slot]
+    passes: Sequence[Pass]
+    launches: Sequence[Lowered]
+
+
+def run_in_numpy(
+    planned: Planned, inputs: Sequence[NDArray[Any]], *, check: bool = False
+) -> list[NDArray[Any]]:
+    """Return the outputs as flat arrays."""
+    arrays = {slot: data.reshape(-1) for slot, data in zip(planned.inputs, inputs, strict=True)}
+
+    def array_of(slot: Slot) -> NDArray[Any]:
+        if slot not in arrays:
+            fresh = garbage if check else np.empty
+            arrays[slot] = fresh(slot.size, slot.dtype) if slot.table is None else slot.table
+        return arrays[slot]
+
+    for program, *_ in planned.launches:
+        buffers = {}
+        for memory in program.buffers:
+            slot, first = memory.source
+            if memory.role == "output" and not array_of(slot).flags.writeable:
+                arrays[slot] = arrays[slot].copy()
+            buffers[memory] = array_of(slot)[first : first + memory.size]
+        run_program(program, buffers, check=check)
+    return [array_of(slot) for slot in planned.outputs]
+
+
+def prepare_on_device(
+    planned: Planned, backend: ShaderBackend, several: bool
+) -> Callable[..., Any]:
+    """Compile the launches. The result takes the flat input buffers and returns the outputs."""
+    tasks = [
+        print_launch(launch, backend.dialect, backend.limits).prepare(backend)
+        for launch in planned.launches
+    ]
+    fresh = [slot for slot in planned.outputs if slot not in planned.inputs]
+    numbers: dict[Any, Buffer | int] = {slot: k for k, slot in enumerate([*planned.inputs, *fresh])}
+    for slot in (slot for task in tasks for slot in task.slots):
+        if isinstance(slot, Slot) and slot.table is not None:
+            numbers[slot] = backend.table(slot.table)
+    scratch, scratch_sizes = share_scratch(tasks, numbers, backend)
+    kept = len(planned.inputs) + len(fresh)
+    numbers |= {slot: kept + number for slot, number in scratch.items()}
+    sizes = [*(backend.stored_bytes(slot.meta) for slot in fresh), *scratch_sizes]
+    steps = [Step(task.launch, tuple(numbers[slot] for slot in task.slots)) for task in tasks]
+    results: list[Any] = [numbers[slot] for slot in planned.outputs]
+
+    if len(steps) == len(sizes) == len(fresh) == 1 and not several:
+        launch, (*reads, written) = steps[0]
+        if written == len(planned.inputs) and all(type(entry) is int for entry in reads):
+            order = None if reads == list(range(len(planned.inputs))) else reads
+            return _single_launch(backend, launch, sizes[0], order)
+
+    def run(*inputs: Buffer) -> Any:
+        buffers = list(inputs)
+        first_released = len(inputs)
+        try:
+            for size in sizes:
+                buffers.append(backend.allocate(size))
+            for launch, entries in steps:
+                launch(*[buffers[entry] if type(entry) is int else entry for entry in entries])
+            first_released = kept
+        finally:
+            for buffer in buffers[first_released:]:
+                backend.release(buffer)
+        return tuple(buffers[number] for number in results) if several else buffers[results[0]]
+
+    return run
+
+
+def _single_launch(
+    backend: ShaderBackend, launch: Callable[..., None], nbytes: int, order: Sequence[Any] | None
+) -> Callable[..., Buffer]:
+    """Most calls are one launch into one new buffer, so this path does nothing else."""
+
+    def run(*inputs: Buffer) -> Buffer:
+        result = backend.allocate(nbytes)
+        try:
+            launch(*(inputs if order is None else [inputs[k] for k in order]), result)
+        except BaseException:
+            backend.release(result)
+            raise
+        return result
+
+    return run

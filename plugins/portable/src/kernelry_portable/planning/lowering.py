@@ -1,0 +1,172 @@
+"""Turns a pass into programs that fit a device, or says why it cannot."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import kernelry as kr
+from kernelry_portable.language.ir import LANES, Program, count_trips
+from kernelry_portable.language.logic import where
+from kernelry_portable.language.marks import dynamic
+from kernelry_portable.language.memory import Input
+from kernelry_portable.language.values import Value, value
+from kernelry_portable.planning.long_loops import split_loops
+from kernelry_portable.planning.passes import Array, Pass, Slot, Target
+from kernelry_portable.planning.tracing import Tracer
+
+# A smaller launch is bound by its latency, and one program can then serve every shape.
+_VECTORIZE_FROM = 1 << 16
+# A longer body is bound by its arithmetic, and repeating it only slows the compiler.
+_LONGEST_VECTORIZED = 600
+_MOST_ELEMENTS = 2**31 - 2**20
+
+
+class Lowered(NamedTuple):
+    """A program, what profiles call it, and whether its launch size is compiled in."""
+
+    program: Program
+    name: str
+    specialize: bool
+
+
+def lower(work: Pass, target: Target) -> list[Lowered]:
+    """Return the launches of a pass, in order.
+
+    Raises:
+        Declined: If the device cannot run it.
+    """
+    if all(array.size == 0 for array in work.outputs) or 0 in work.groups:
+        return []
+    largest = max(array.size for array in (*work.inputs, *work.outputs))
+    if largest > _MOST_ELEMENTS:
+        raise kr.Declined(
+            f"a tensor of {largest:,} elements is past the limit of {_MOST_ELEMENTS:,}"
+        )
+    launches = _lower_map(work, target) if work.threads is None else _lower_group(work, target)
+    for launch in launches:
+        if problem := excess(launch.program, target):
+            raise kr.Declined(problem)
+    return launches
+
+
+def excess(program: Program, target: Target) -> str | None:
+    """Return what a program needs more of than the device has, if anything."""
+    limits = target.limits
+    demands = {
+        "bindings": (len(program.buffers), limits.bindings),
+        "outputs": (sum(memory.role == "output" for memory in program.buffers), limits.outputs),
+        "scalars": (len(program.arguments) + 1, limits.scalars),
+        "bytes of shared memory": (
+            sum(-(-memory.size // LANES) * 16 for memory in program.shared),
+            limits.shared_bytes,
+        ),
+        "loop trips a thread": (count_trips(program.body.nodes), limits.loop_budget),
+    }
+    for what, (needed, most) in demands.items():
+        if most is not None and needed > most:
+            return f"it needs {needed:,} {what}, and the device allows {most:,}"
+    return None
+
+
+def _lower_group(work: Pass, target: Target) -> list[Lowered]:
+    limits = target.limits
+    if not limits.workgroups:
+        raise kr.Declined("it needs workgroups, which this backend lacks")
+    most = min(limits.group_size, limits.group_shape[0])
+    if (work.threads or 0) > most:
+        raise kr.Declined(f"it needs {work.threads} threads a group, and the device allows {most}")
+    program = Tracer(work, target).group()
+    if len(program.arguments) >= limits.scalars and not work.specialize:
+        return _lower_group(replace(work, specialize=True), target)
+    return [Lowered(program, work.name, work.specialize)]
+
+
+def _lower_map(work: Pass, target: Target) -> list[Lowered]:
+    size = int(work.outputs[0].size)
+    tracer = Tracer(work, target)
+    # With one launch for each window of the outputs, an elementwise pass binds one of each input.
+    step = min(target.window(array.dtype) for array in work.outputs)
+    launches = []
+    for first in range(0, size, step):
+        launches += _fit(tracer, work.outputs, range(first, min(first + step, size)))
+    return launches
+
+
+def _fit(tracer: Tracer, outputs: Sequence[Array], elements: range) -> list[Lowered]:
+    work, limits = tracer.work, tracer.target.limits
+    program = tracer.map(outputs, elements)
+    has_too_many_bindings = len(program.buffers) > limits.bindings
+    if len(program.arguments) >= limits.scalars and not work.specialize:
+        return _fit(replace(tracer, work=replace(work, specialize=True)), outputs, elements)
+    if len(outputs) > limits.outputs or (has_too_many_bindings and len(outputs) > 1):
+        half = len(outputs) // 2
+        return _fit(tracer, outputs[:half], elements) + _fit(tracer, outputs[half:], elements)
+    if has_too_many_bindings and (packing := _pack_inputs(tracer, program)):
+        launches, packed = packing
+        return launches + _fit(replace(tracer, packed=packed), outputs, elements)
+    trips = count_trips(program.body.nodes)
+    programs = [program]
+    if limits.loop_budget is not None and trips > limits.loop_budget:
+        programs = split_loops(tracer, outputs, elements, program, limits.loop_budget)
+    elif (
+        "load4" in tracer.target.natives
+        and len(elements) >= _VECTORIZE_FROM
+        and not trips
+        and sum(1 for _ in program.body.walk()) <= _LONGEST_VECTORIZED
+    ):
+        programs = _vectorize(tracer, outputs, elements, program)
+    return [Lowered(each, work.name, work.specialize) for each in programs]
+
+
+def _vectorize(
+    tracer: Tracer, outputs: Sequence[Array], elements: range, plain: Program
+) -> list[Program]:
+    """Give each thread 16 bytes of the widest tensor, and the last few elements a launch."""
+    lanes = 16 // max(tracer.target.itemsize(memory.dtype) for memory in plain.buffers)
+    whole = len(elements) // lanes * lanes
+    programs = [tracer.map(outputs, elements[:whole], lanes)]
+    if elements[whole:]:
+        programs.append(tracer.map(outputs, elements[whole:]))
+    return [plain] if any(excess(each, tracer.target) for each in programs) else programs
+
+
+def _pack_inputs(
+    tracer: Tracer, program: Program
+) -> tuple[list[Lowered], dict[Slot, tuple[Array, int]]] | None:
+    """Copy the smallest inputs of a dtype into joint arrays, until the bindings suffice."""
+    limits = tracer.target.limits
+    surplus = len(program.buffers) - limits.bindings
+    slots = dict.fromkeys(
+        memory.source.slot for memory in program.buffers if memory.role == "input"
+    )
+    ordered = sorted(slots, key=lambda slot: (slot.dtype.name, slot.size))
+    launches: list[Lowered] = []
+    packed = dict(tracer.packed)
+    for dtype, alike in itertools.groupby(ordered, key=lambda slot: slot.dtype):
+        while surplus > 0:
+            batch = list(itertools.islice(alike, min(limits.bindings - 1, surplus + 1)))
+            padded = (-(-slot.size // LANES) * LANES for slot in batch)
+            *offsets, total = itertools.accumulate(padded, initial=0)
+            if len(batch) < 2 or total > tracer.target.window(dtype):
+                break
+            whole = Array.fresh(kr.Meta((total,), dtype))
+            parts = [Array(dynamic((slot.size,)), slot) for slot in batch]
+            keywords = {"offsets": dynamic(offsets)}
+            launches += lower(
+                Pass(tracer.work.name, _join, [parts], keywords, [whole]), tracer.target
+            )
+            packed |= {
+                slot: (whole, at) for slot, at in zip(batch, keywords["offsets"], strict=True)
+            }
+            surplus -= len(batch) - 1
+    return (launches, packed) if launches else None
+
+
+def _join(index: Value, parts: list[Input], *, offsets: Sequence[int]) -> Value:
+    result = value(0, parts[0].dtype)
+    for part, offset in zip(parts, offsets, strict=True):
+        result = where(index >= offset, part.get(index - offset), result)
+    return result

@@ -1,0 +1,102 @@
+"""What a plan consists of: arrays that do not exist yet, and the passes that compute them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+import kernelry as kr
+from kernelry_portable.language.ir import FLOAT16, DType
+from kernelry_portable.language.marks import dynamic, static
+from kernelry_portable.language.memory import Shaped
+from kernelry_portable.runtime import Limits
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A buffer that a run will have. `table` holds its elements if they are known now."""
+
+    dtype: DType
+    size: int
+    table: NDArray[Any] | None = None
+
+    @property
+    def meta(self) -> kr.Meta:
+        return kr.Meta((self.size,), self.dtype)
+
+
+class Array(Shaped):
+    """A tensor in a plan: it has a shape and a dtype, and will have elements when the plan runs."""
+
+    def __init__(self, shape: Sequence[int], slot: Slot) -> None:
+        super().__init__(shape, slot.dtype)
+        self.slot = slot
+
+    @classmethod
+    def fresh(cls, meta: kr.Meta) -> Array:
+        """Return an array with a buffer of its own."""
+        return cls(dynamic(static(meta.shape)), Slot(meta.dtype, int(math.prod(meta.shape))))
+
+    @property
+    def meta(self) -> kr.Meta:
+        return kr.Meta(self.shape, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"<array {self.meta}>"
+
+
+Argument: TypeAlias = Array | Sequence[Array] | None
+
+
+@dataclass(eq=False)
+class Pass:
+    """One body over some arrays. It is a map if `threads` is None.
+
+    Attributes:
+        name: What messages and profiles call it.
+        updated: The outputs that hold values already.
+    """
+
+    name: str
+    body: Callable[..., Any]
+    arguments: Sequence[Argument]
+    keywords: Mapping[str, Any]
+    outputs: Sequence[Array]
+    groups: tuple[int, ...] = ()
+    threads: int | None = None
+    specialize: bool = False
+    updated: Sequence[Slot] = field(default_factory=tuple)
+
+    @property
+    def inputs(self) -> Iterator[Array]:
+        """The arrays among the arguments."""
+        for argument in self.arguments:
+            yield from [argument] if isinstance(argument, Array) else argument or ()
+
+
+@dataclass(frozen=True)
+class Target:
+    """What tracing needs to know about a device.
+
+    Attributes:
+        natives: The optional operations that it has.
+        has_half: Whether it stores a float16 in two bytes.
+        locate: Whether to remember the author's line of each access.
+    """
+
+    limits: Limits
+    natives: Container[str]
+    has_half: bool = True
+    locate: bool = False
+
+    def itemsize(self, dtype: DType) -> int:
+        return 2 if dtype == FLOAT16 and self.has_half else 4
+
+    def window(self, dtype: DType) -> int:
+        """Return how many elements one binding holds."""
+        unit = max(self.limits.binding_alignment, 256)
+        return max(self.limits.binding_bytes // unit, 1) * unit // self.itemsize(dtype)

@@ -1,0 +1,196 @@
+"""Plans: host code that chains launches, once for each signature of a call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kernelry as kr
+from kernelry_portable.language.builder import mistake
+from kernelry_portable.language.marks import dynamic, static
+from kernelry_portable.language.memory import Input
+from kernelry_portable.language.values import Value, tensor_dtype
+from kernelry_portable.planning.lowering import Lowered, lower
+from kernelry_portable.planning.passes import Argument, Array, Pass, Target
+from kernelry_portable.planning.timing import time_launches
+from kernelry_portable.runtime import ShaderBackend
+
+Body = Callable[..., Any]
+Destination = kr.Meta | Array
+
+
+class Plan:
+    """Collects the launches of one call. A launch that the device cannot run raises `Declined`.
+
+    Attributes:
+        call: The call that is being planned.
+        backend: Its started backend; None when the source is only printed or evaluated.
+        limits: What the device can do.
+        has_groups: Whether `group` is available.
+    """
+
+    def __init__(self, call: kr.KernelCall, target: Target, *, specialize: bool = False) -> None:
+        self.call = call
+        self.backend = call.backend
+        self.limits = target.limits
+        self.has_groups = target.limits.workgroups
+        self.passes: list[Pass] = []
+        self.launches: list[Lowered] = []
+        self._target = target
+        self._specialize = specialize
+
+    @overload
+    def map(self, body: Body, meta: kr.Meta, /, *arrays: Argument, **keywords: Any) -> Array: ...  # type: ignore[overload-overlap]
+    @overload
+    def map(
+        self, body: Body, meta: Sequence[kr.Meta], /, *arrays: Argument, **keywords: Any
+    ) -> tuple[Array, ...]: ...
+    def map(
+        self, body: Body, meta: Any, /, *arrays: Argument, specialize: bool = False, **keywords: Any
+    ) -> Any:
+        """Launch `body(i, *inputs, **keywords)` for each element of one new array, or several."""
+        outputs = [_fresh(each) for each in _as_list(meta)]
+        if len({array.size for array in outputs}) > 1:
+            raise mistake(
+                f"the outputs of one map must have one size, not {outputs}; launch a map for each",
+                _caller(),
+            )
+        self._add(body, arrays, keywords, outputs, specialize)
+        return outputs[0] if isinstance(meta, kr.Meta) else tuple(outputs)
+
+    @overload
+    def group(  # type: ignore[overload-overlap]
+        self, body: Body, meta: Destination, /, *arrays: Argument, **keywords: Any
+    ) -> Array: ...
+    @overload
+    def group(
+        self, body: Body, meta: Sequence[Destination], /, *arrays: Argument, **keywords: Any
+    ) -> tuple[Array, ...]: ...
+    def group(self, body: Body, meta: Any, /, *arrays: Argument, **keywords: Any) -> Any:
+        """Launch `body(group, *inputs, *outputs, **keywords)` in `groups` groups of `threads`.
+
+        `groups` is a number or a tuple. An array in place of a meta is updated in place.
+        """
+        if not keywords.keys() >= {"groups", "threads"} or keywords["threads"] < 1:
+            raise mistake("plan.group needs groups= and a positive threads=", _caller())
+        groups, threads = keywords.pop("groups"), int(keywords.pop("threads"))
+        given = _as_list(meta)
+        outputs = [each if isinstance(each, Array) else _fresh(each) for each in given]
+        self._add(
+            body,
+            arrays,
+            keywords,
+            outputs,
+            keywords.pop("specialize", False),
+            groups=tuple(groups) if isinstance(groups, Sequence) else (groups,),
+            threads=threads,
+            updated=[each.slot for each in given if isinstance(each, Array)],
+        )
+        return outputs[0] if isinstance(meta, kr.Meta | Array) else tuple(outputs)
+
+    def full(self, meta: kr.Meta, value: float) -> Array:
+        """Return a new array with one value in every element."""
+        return self.map(_fill, meta, filling=value)
+
+    def copy(self, array: Array) -> Array:
+        """Return a new array with the same elements, which the plan may update in place."""
+        return self.map(copy_element, array.meta, array)
+
+    def constant(self, table: NDArray[Any]) -> Array:
+        """Return an array with these elements, which are uploaded once."""
+        array = _fresh(kr.Meta(table.shape, table.dtype))
+        array.slot.table = np.array(table).reshape(-1)
+        return array
+
+    def measure(self, variant: Callable[[Plan], object]) -> float:
+        """Return the seconds that the launches take which `variant` makes on the plan it is given.
+
+        They run on scratch buffers. The result is infinite if they decline, and 0 with no device.
+        """
+        trial = Plan(self.call, self._target, specialize=self._specialize)
+        try:
+            variant(trial)
+            if not isinstance(self.backend, ShaderBackend):
+                return 0.0
+            return time_launches(trial.launches, self.backend)
+        except (kr.Declined, kr.BackendError):
+            return math.inf
+
+    def _add(
+        self,
+        body: Body,
+        arrays: Sequence[Argument],
+        keywords: Mapping[str, Any],
+        outputs: list[Array],
+        specialize: bool,
+        **grouping: Any,
+    ) -> None:
+        if "out" in wanted_keywords(body)[0]:
+            keywords = {"out": outputs[0].meta, **keywords}
+        specialize = specialize or self._specialize
+        work = Pass(self.call.kernel, body, arrays, keywords, outputs, **grouping)
+        work.specialize = specialize
+        self.launches += lower(work, self._target)
+        self.passes.append(work)
+
+
+@functools.lru_cache(maxsize=1024)
+def wanted_keywords(function: Body) -> tuple[tuple[str, ...], bool]:
+    """Return the names of a function's keyword-only parameters, and whether it takes any others."""
+    try:
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    except ValueError:
+        return (), False
+    names = tuple(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+    return names, any(each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def keywords_for(function: Body, call: kr.KernelCall) -> dict[str, Any]:
+    """Return what a declared function asks for by keyword, with its numbers marked."""
+    names, takes_all = wanted_keywords(function)
+    extras = {"out": call.output, "facts": call.facts}
+    keywords = dynamic(dict(call.attrs)) if takes_all else {}
+    for name in names:
+        if name in call.attrs or name in extras:
+            keywords[name] = dynamic(call.attrs[name] if name in call.attrs else extras[name])
+        elif name == "call":
+            keywords[name] = call
+        elif (parameter := inspect.signature(function).parameters[name]).default is parameter.empty:
+            raise mistake(
+                f"{call.kernel} has no attribute {name!r}; a body can ask for"
+                f" {', '.join([*call.attrs, *extras, 'call'])}",
+                definition_line(function),
+            )
+    return keywords
+
+
+def definition_line(function: Body) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return repr(function) if code is None else f"{code.co_filename}:{code.co_firstlineno}"
+
+
+def copy_element(index: Value, x: Input) -> Value:
+    return x[index]
+
+
+def _fill(index: Value, *, filling: float) -> float:
+    return filling
+
+
+def _fresh(meta: kr.Meta) -> Array:
+    return Array.fresh(kr.Meta(static(tuple(meta.shape)), tensor_dtype(meta.dtype)))
+
+
+def _as_list(meta: Any) -> list[Any]:
+    return [meta] if isinstance(meta, kr.Meta | Array) else list(meta)
+
+
+def _caller() -> str:
+    frame = inspect.stack(0)[2]
+    return f"{frame.filename}:{frame.lineno}"

@@ -1,0 +1,131 @@
+"""Prints lowered programs as shaders, compiles them, and gives their slots buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelry_portable.language.ir import INT32, Memory, Node, count_trips
+from kernelry_portable.planning.lowering import Lowered
+from kernelry_portable.planning.passes import Slot, Target
+from kernelry_portable.rendering.dialect import Dialect
+from kernelry_portable.rendering.renderer import arguments_of, render
+from kernelry_portable.runtime import (
+    Binding,
+    Buffer,
+    ByteRange,
+    Launch,
+    Limits,
+    Scalar,
+    Shader,
+    ShaderBackend,
+)
+
+_MAP_GROUP = 256
+# Threads that loop are few and slow, so smaller groups spread them over more of the device.
+_LOOPING_MAP_GROUP = 64
+
+
+class Printed(NamedTuple):
+    """A shader with everything that its launch needs but the buffers."""
+
+    shader: Shader
+    scalars: list[Any]
+    grid: tuple[int, ...]
+    ranges: list[ByteRange | None]
+    slots: list[Slot]
+
+    def prepare(self, backend: ShaderBackend) -> Task:
+        launch = backend.program(self.shader).prepare(self.scalars, self.grid, self.ranges)
+        return Task(launch, self.slots)
+
+
+class Task(NamedTuple):
+    """A launch, and for each of its bindings a slot or a buffer that never changes."""
+
+    launch: Launch
+    slots: Sequence[Slot | Buffer]
+
+
+def target_for(dialect: Dialect, limits: Limits) -> Target:
+    return Target(limits, dialect.templates, dialect.has_half)
+
+
+def print_launch(lowered: Lowered, dialect: Dialect, limits: Limits) -> Printed:
+    """Print a program, and lay its threads out in a grid that the device allows."""
+    program = lowered.program
+    group_size, grid = 1, (program.count, 1)
+    is_exact = False
+    if limits.workgroups:
+        preferred = _LOOPING_MAP_GROUP if count_trips(program.body.nodes) else _MAP_GROUP
+        group_size = program.threads or min(preferred, limits.group_size, limits.group_shape[0])
+        groups = program.count if program.threads else -(-program.count // group_size)
+        rows = -(-groups // limits.groups[0])
+        grid = (-(-groups // rows), rows)
+        is_exact = rows == 1 and program.threads is not None
+    kind = "constant" if lowered.specialize else "argument"
+    count = None if is_exact else Node(kind, INT32, detail=program.count)
+    listing = render(program, dialect, group_size, count)
+    shader = Shader(
+        dialect.frame(listing),
+        tuple(
+            Binding(array.name, memory.dtype, memory.role == "output")
+            for array, memory in zip(listing.buffers, program.buffers, strict=True)
+        ),
+        tuple(Scalar(name, np.dtype(dtype)) for name, dtype in listing.scalars),
+        (group_size, 1, 1),
+        name=lowered.name,
+        trusted=True,
+    )
+    target = target_for(dialect, limits)
+    return Printed(
+        shader,
+        [node.detail for node in arguments_of(program, count)],
+        grid,
+        [_byte_range(memory, target) for memory in program.buffers],
+        [memory.source.slot for memory in program.buffers],
+    )
+
+
+def _byte_range(memory: Memory, target: Target) -> ByteRange | None:
+    slot, first = memory.source
+    if memory.size == slot.size:
+        return None
+    itemsize = target.itemsize(slot.dtype)
+    return ByteRange(first * itemsize, -(-memory.size * itemsize // 16) * 16)
+
+
+def share_scratch(
+    tasks: Sequence[Task], placed: Iterable[Slot], backend: ShaderBackend
+) -> tuple[Mapping[Slot, int], list[int]]:
+    """Number the buffers of the slots that are not `placed`; those that never overlap share one.
+
+    Returns:
+        The number of each slot's buffer, and the bytes of each buffer.
+    """
+    skipped = set(placed)
+    needs = [
+        [s for s in dict.fromkeys(task.slots) if isinstance(s, Slot) and s not in skipped]
+        for task in tasks
+    ]
+    last_use = {slot: step for step, slots in enumerate(needs) for slot in slots}
+    numbers: dict[Slot, int] = {}
+    sizes: list[int] = []
+    free: list[int] = []
+    for step, slots in enumerate(needs):
+        for slot in (slot for slot in slots if slot not in numbers):
+            nbytes = backend.stored_bytes(slot.meta)
+            # A much larger buffer is better kept for a tensor of its own size.
+            fitting = [n for n in free if nbytes <= 2 * sizes[n] and sizes[n] <= 4 * nbytes + 4096]
+            if fitting:
+                number = min(fitting, key=lambda n: (sizes[n] < nbytes, abs(sizes[n] - nbytes)))
+                free.remove(number)
+                sizes[number] = max(sizes[number], nbytes)
+            else:
+                number = len(sizes)
+                sizes.append(nbytes)
+            numbers[slot] = number
+        free += [numbers[slot] for slot in slots if last_use[slot] == step]
+    return numbers, sizes

@@ -1,0 +1,47 @@
+"""Times launches on scratch buffers, for autotuning."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from kernelry_portable.planning.lowering import Lowered
+from kernelry_portable.planning.passes import Slot
+from kernelry_portable.planning.scheduling import print_launch
+from kernelry_portable.runtime import Buffer, ShaderBackend, Step
+
+# Long enough for the wait at the end not to count, and short enough to try many variants.
+_BATCH_SECONDS = 0.004
+_MOST_REPEATS = 100
+
+
+def time_launches(launches: Sequence[Lowered], backend: ShaderBackend) -> float:
+    """Return the seconds that one run of the launches takes, the best of two batches."""
+    printed = [print_launch(launch, backend.dialect, backend.limits) for launch in launches]
+    with contextlib.ExitStack() as cleanup:
+        buffers: dict[Slot, Buffer] = {}
+        for slot in dict.fromkeys(slot for each in printed for slot in each.slots):
+            if slot.table is not None or slot.dtype.kind != "f":
+                # Integers may be indices or counts, so they must not be garbage.
+                table = np.zeros(slot.size, slot.dtype) if slot.table is None else slot.table
+                buffers[slot] = backend.upload(table)
+            else:
+                buffers[slot] = backend.empty(slot.meta)
+            cleanup.callback(backend.release, buffers[slot])
+        run = backend.sequence(
+            Step(each.prepare(backend).launch, tuple(buffers[slot] for slot in each.slots))
+            for each in printed
+        )
+
+        def batch(repeats: int) -> float:
+            backend.synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                run()
+            backend.synchronize()
+            return (time.perf_counter() - start) / repeats
+
+        batch(1)
+        repeats = min(_MOST_REPEATS, int(_BATCH_SECONDS / batch(1)) + 1)
+        return min(batch(repeats), batch(repeats))

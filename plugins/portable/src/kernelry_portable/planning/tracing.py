@@ -1,0 +1,110 @@
+"""Runs the body of a pass on traced values, which gives a program."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelry_portable.language.builder import Builder, KernelSourceError, mistake
+from kernelry_portable.language.groups import Group, launch_id
+from kernelry_portable.language.ir import LANES, Program
+from kernelry_portable.language.marks import dynamic
+from kernelry_portable.language.values import Value, value
+from kernelry_portable.planning.access import Access
+from kernelry_portable.planning.passes import Array, Pass, Slot, Target
+
+
+@dataclass(frozen=True)
+class Tracer:
+    """Traces one pass for one target.
+
+    Attributes:
+        packed: For a slot that was copied into a larger array, that array and its place in it.
+    """
+
+    work: Pass
+    target: Target
+    packed: Mapping[Slot, tuple[Array, int]] = field(default_factory=dict)
+
+    def group(self) -> Program:
+        """Trace a group pass."""
+        work = self.work
+        assert work.threads is not None
+        with self._builder(vectorize=False).active() as builder:
+            access = self._access(work.outputs)
+            group = Group(work.groups, work.threads)
+            outputs = map(access.output, work.outputs)
+            result = work.body(group, *access.arguments(work.arguments), *outputs, **work.keywords)
+            if result is not None:
+                raise mistake(
+                    "a group kernel writes its outputs and returns nothing", _return_line(work.body)
+                )
+            return builder.finish(int(group.count))
+
+    def map(
+        self,
+        outputs: Sequence[Array],
+        elements: range,
+        lanes: int = 1,
+        rewrite: Callable[[Builder, Value], None] | None = None,
+    ) -> Program:
+        """Trace a map pass for some of its outputs and elements, `lanes` of them to a thread.
+
+        `rewrite` gets the builder and the thread's index once the body has been traced.
+        """
+        count = len(elements) // lanes
+        with self._builder(vectorize=lanes > 1).active() as builder:
+            access = self._access(outputs)
+            arguments = access.arguments(self.work.arguments)
+            first = launch_id("index", count) * lanes
+            if elements.start:
+                first = first + dynamic(elements.start)
+            results = [element_of(self.work, first + lane, arguments) for lane in range(lanes)]
+            for array in outputs:
+                position = self.work.outputs.index(array)
+                values = [result[position] for result in results]
+                for lane in range(0, lanes, LANES):
+                    access.output(array).write(first + lane, values[lane : lane + LANES])
+            program = builder.finish(count)
+            if rewrite is None:
+                return program
+            rewrite(builder, first)
+            return builder.finish(count)
+
+    def _builder(self, *, vectorize: bool) -> Builder:
+        return Builder(
+            self.target.natives,
+            threads=self.work.threads,
+            specialize=self.work.specialize,
+            vectorize=vectorize,
+            locate=self.target.locate,
+        )
+
+    def _access(self, outputs: Sequence[Array]) -> Access:
+        return Access(self.target, {array.slot for array in outputs}, self.packed)
+
+
+def element_of(work: Pass, index: Value, arguments: Sequence[Any]) -> list[Value]:
+    """Return the element at `index` of each output of a map pass."""
+    result = work.body(index, *arguments, **work.keywords)
+    results = result if isinstance(result, tuple | list) else [result]
+    try:
+        if len(results) != len(work.outputs):
+            raise mistake(f"expected {len(work.outputs)} values but got {len(results)}")
+        pairs = zip(results, work.outputs, strict=True)
+        return [value(element, array.dtype) for element, array in pairs]
+    except KernelSourceError as error:
+        problem = str(error).split(": ", 1)[1]
+        raise mistake(f"the result of {work.name}: {problem}", _return_line(work.body)) from None
+
+
+def _return_line(body: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(body), "__code__", None)
+    if code is None:
+        return repr(body)
+    returns = [each for each in dis.get_instructions(code) if each.opname.startswith("RETURN")]
+    line = returns[-1].positions.lineno if returns and returns[-1].positions else None
+    return f"{code.co_filename}:{line or code.co_firstlineno}"

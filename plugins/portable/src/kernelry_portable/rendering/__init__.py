@@ -1,0 +1,1 @@
+"""Printing the IR as source text, by the tables of a dialect."""

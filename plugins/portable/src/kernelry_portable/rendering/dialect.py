@@ -1,0 +1,119 @@
+"""The tables that say how a language spells the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from kernelry_portable.language.ir import FLOAT16, VALUE_DTYPES, DType
+
+Layout = Literal["plain", "vector", "atomic"]
+
+
+class Declaration(NamedTuple):
+    """An array that a program uses.
+
+    Attributes:
+        element: The name of the dtype that its elements are stored as.
+        layout: "vector" if it is accessed four elements at a time, "atomic" if by atomics.
+        size: The number of elements of a shared array.
+    """
+
+    name: str
+    element: str
+    layout: Layout
+    size: int
+    is_read: bool
+    is_written: bool
+
+
+class Listing(NamedTuple):
+    """A printed body, and what the text around it must declare.
+
+    The body expects an int32 `index` if `threads` is None, and `group` and `thread` otherwise.
+
+    Attributes:
+        scalars: The name and the dtype's name of each run-time argument.
+        threads: The size of a group kernel's groups; None for a map kernel.
+        group_size: The size of the groups that the program is launched in.
+        count: An expression that `index` or `group` must stay below for the body to run; None if
+            no launch can pass it.
+        helpers: The text of the dialect's helpers that the body calls.
+    """
+
+    body: str
+    buffers: tuple[Declaration, ...]
+    shared: tuple[Declaration, ...]
+    scalars: tuple[tuple[str, str], ...]
+    threads: int | None
+    group_size: int
+    count: str | None
+    helpers: str
+
+
+@dataclass(frozen=True, eq=False)
+class Dialect:
+    """How one language spells the IR. Start from `kp.C99` and call `extended`.
+
+    Attributes:
+        frame: Wraps a `Listing` into a whole source text.
+        types: The language's type for "bool", "int32", "uint32" and "float32", and for their
+            4-vectors, such as "float32x4", if it has them.
+        templates: A format string for each operation and statement; `C99` shows them all. The
+            most specific key wins: "less.float32" (by the first operand) before "less", and
+            "load.vector.float16" before "load.vector", "load.float16" and "load". An optional
+            operation that is left out is built from the required ones.
+        helpers: Text that a program needs at its top if it uses the template of that key.
+        has_half: Whether float16 tensors take two bytes an element, rather than a float32.
+    """
+
+    name: str
+    frame: Callable[[Listing], str]
+    types: Mapping[str, str]
+    templates: Mapping[str, str]
+    helpers: Mapping[str, str] = field(default_factory=dict)
+    has_half: bool = False
+
+    @property
+    def dtypes(self) -> frozenset[DType]:
+        """The dtypes of the tensors that kernels in this dialect can take."""
+        return frozenset(VALUE_DTYPES)
+
+    def extended(
+        self,
+        name: str,
+        *,
+        frame: Callable[[Listing], str] | None = None,
+        types: Mapping[str, str] | None = None,
+        templates: Mapping[str, str | None] | None = None,
+        helpers: Mapping[str, str] | None = None,
+        has_half: bool | None = None,
+    ) -> Dialect:
+        """Return this dialect with entries added or replaced; a template of None is removed."""
+        changed = templates or {}
+        merged = {**self.templates, **changed}
+        kept_helpers = {key: text for key, text in self.helpers.items() if key not in changed}
+        return replace(
+            self,
+            name=name,
+            frame=frame or self.frame,
+            types={**self.types, **(types or {})},
+            templates={key: text for key, text in merged.items() if text is not None},
+            helpers={**kept_helpers, **(helpers or {})},
+            has_half=self.has_half if has_half is None else has_half,
+        )
+
+    def element(self, dtype: DType, word: DType) -> str:
+        """Return the name of the dtype that a tensor's elements are stored as."""
+        return "float16" if dtype == FLOAT16 and self.has_half else word.name
+
+
+def calls(*names: str, arity: int = 1, suffix: str = "") -> dict[str, str]:
+    """Return templates for operations that a language has as functions of the same name.
+
+    >>> calls("hypot", arity=2, suffix="f")
+    {'hypot': 'hypotf({0}, {1})'}
+    """
+    operands = ", ".join(f"{{{k}}}" for k in range(arity))
+    return {name: f"{name}{suffix}({operands})" for name in names}
