@@ -1,3 +1,42 @@
 """The entry point of kernelry-nn."""
 
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+import kernelry as kr
+
+if TYPE_CHECKING:
+    import typer
+
+    from kernelry_conformance.kit import Kit
+
 KERNELRY_API = 1
+
+_FAMILIES = "activation", "attention", "cache", "dropout", "embedding", "loss", "normalization"
+
+
+@kr.hookimpl
+def kernelry_register(registry: kr.Registry) -> None:
+    """Import the modules that declare the kernels."""
+    for layer in "kernels", "cpu":
+        for family in (*_FAMILIES, "update"):
+            importlib.import_module(f"kernelry_nn.{layer}.{family}")
+
+
+@kr.hookimpl
+def kernelry_commands(app: typer.Typer) -> None:
+    """Add `kernelry demo`, `train`, `finetune` and `generate`."""
+    from kernelry_nn.commands import demo, finetune, generate, train
+
+    for command in demo.demo, train.train, finetune.finetune, generate.generate:
+        app.command()(command)
+
+
+@kr.hookimpl
+def kernelry_conformance(kit: Kit) -> None:
+    """Add the references and cases of the kernels."""
+    from kernelry_nn.conformance.cases import add_cases
+
+    add_cases(kit)

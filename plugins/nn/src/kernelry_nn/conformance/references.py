@@ -1,0 +1,210 @@
+"""Each kernel by its textbook formula, in NumPy. Nothing here is shared with a backend."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Result = Any
+
+
+def _pull_back(function: Callable[[Array], Array], x: Array, dy: Array) -> Array:
+    """The gradient of an analytic function by complex steps, which lose no digits."""
+    steps = np.eye(x.size).reshape(x.size, *x.shape) * 1e-30j
+    slopes = [np.sum(function(x + step).imag * dy) * 1e30 for step in steps]
+    return np.reshape(slopes, x.shape)
+
+
+def rms_norm(x: Array, weight: Array, epsilon: float = 1e-5) -> Result:
+    return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
+
+
+def layer_norm(x: Array, weight: Array, bias: Array | None = None, epsilon: float = 1e-5) -> Result:
+    centred = x - x.mean(axis=-1, keepdims=True)
+    return rms_norm(centred, weight, epsilon) + (0 if bias is None else bias)
+
+
+def norm_grad(norm: Callable[..., Array]) -> Callable[..., Result]:
+    def reference(dy: Array, x: Array, weight: Array, **attrs: float) -> Result:
+        dx = _pull_back(lambda x: norm(x, weight, **attrs), x, dy)
+        return dx, _pull_back(lambda weight: norm(x, weight, **attrs), weight, dy)
+
+    return reference
+
+
+def _normal_distribution(x: Array) -> Result:
+    return np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
+
+
+def gelu(x: Array, approximate: bool = True) -> Result:
+    if approximate:
+        return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+    return x * _normal_distribution(x)
+
+
+def gelu_grad(dy: Array, x: Array, approximate: bool = True) -> Result:
+    if approximate:
+        return dy * gelu(x + 1e-30j).imag * 1e30
+    return dy * (_normal_distribution(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
+
+
+def matmul_gelu(x: Array, weight: Array, bias: Array | None = None, **attrs: bool) -> Result:
+    return gelu(x @ weight + (0 if bias is None else bias), **attrs)
+
+
+def _lowbias32(bits: Array) -> Array:
+    for shift, multiplier in (16, 0x7FEB352D), (15, 0x846CA68B), (16, 1):
+        bits = (bits ^ (bits >> shift)) * np.uint32(multiplier)
+    return bits
+
+
+def dropout(x: Array, key: Array, positions: Array | None = None, rate: float = 0.5) -> Result:
+    first, second = key.astype(np.uint32).reshape(2, 1)
+    places = (np.arange(x.size) if positions is None else positions.ravel()).astype(np.uint32)
+    draws = _lowbias32(_lowbias32(_lowbias32(first) + second) + places) % 2**24
+    return np.where(draws.reshape(x.shape) < round(rate * 2**24), 0, x / (1 - rate))
+
+
+def masked_softmax(
+    x: Array, mask: Array | None = None, scale: float = 1.0, causal: bool = False
+) -> Result:
+    visible = np.broadcast_to(True if mask is None else mask, x.shape)
+    if causal:
+        visible = np.tril(visible, x.shape[-1] - x.shape[-2])
+    weights = np.where(visible, np.exp(x * scale), 0)
+    total = weights.sum(axis=-1, keepdims=True)
+    return weights / np.where(total == 0, 1, total)
+
+
+def split_qkv(qkv: Array) -> Result:
+    return tuple(qkv.transpose(2, 0, 3, 1, 4))
+
+
+def _scale(q: Array, scale: float | None) -> float:
+    return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+
+
+def _attention_dropout(x: Array, key: Array | None, rate: float) -> Result:
+    return x if key is None else dropout(x, key, rate=rate)
+
+
+def causal_attention(
+    qkv: Array, key: Array | None = None, scale: float | None = None, dropout: float = 0.0
+) -> Result:
+    q, k, v = split_qkv(qkv)
+    weights = np.tril(np.exp(q @ k.mT * _scale(q, scale)))
+    total = weights.sum(axis=-1)
+    output = _attention_dropout(weights / total[..., None], key, dropout) @ v
+    return output.swapaxes(1, 2), np.log(total).swapaxes(1, 2)
+
+
+def causal_attention_grad(
+    dy: Array,
+    qkv: Array,
+    log_sum_exp: Array,
+    delta: Array,
+    key: Array | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> Result:
+    q, k, v = split_qkv(qkv)
+    dy, log_sum_exp, delta = (x.swapaxes(1, 2) for x in (dy, log_sum_exp, delta))
+    weights = np.tril(np.exp(q @ k.mT * _scale(q, scale) - log_sum_exp[..., None]))
+    dweights = _attention_dropout(dy @ v.mT, key, dropout)
+    dscores = weights * (dweights - delta[..., None]) * _scale(q, scale)
+    dv = _attention_dropout(weights, key, dropout).mT @ dy
+    return np.stack([dscores @ k, dscores.mT @ q, dv]).transpose(1, 3, 0, 2, 4)
+
+
+def append_to_cache(cache: Array, qkv: Array, position: Array) -> Result:
+    cache = cache.copy()
+    for token in range(qkv.shape[1]):
+        if 0 <= position + token < cache.shape[1]:
+            cache[:, position + token] = qkv[:, token, 1:]
+    return cache
+
+
+def cached_attention(
+    qkv: Array, cache: Array, position: Array, scale: float | None = None
+) -> Result:
+    scores = np.einsum("bthd,bshd->bhts", qkv[:, :, 0], cache[:, :, 0])
+    visible = np.tri(qkv.shape[1], cache.shape[1], int(position), bool)
+    weights = masked_softmax(scores, visible, _scale(qkv, scale))
+    return np.einsum("bhts,bshd->bthd", weights, cache[:, :, 1])
+
+
+def _one_hot(ids: Array, size: int) -> Result:
+    return (ids[..., None] == np.arange(size)).astype(float)
+
+
+def embedding(table: Array, ids: Array) -> Result:
+    return _one_hot(ids, len(table)) @ table
+
+
+def embedding_grad(dy: Array, ids: Array, rows: int) -> Result:
+    return _one_hot(ids.ravel(), rows).T @ dy.reshape(ids.size, dy.shape[-1])
+
+
+def rotary_embedding(
+    x: Array,
+    offset: Array | None = None,
+    base: float = 10000.0,
+    heads: int | None = None,
+    inverse: bool = False,
+) -> Result:
+    half = x.shape[3] // 2
+    positions = np.arange(x.shape[1]) + (0 if offset is None else offset)
+    turns = np.exp(1j * positions[:, None, None] / base ** (np.arange(half) / half))
+    pairs = x[..., :half] + 1j * x[..., half:]
+    pairs[:, :, :heads] *= turns.conj() if inverse else turns
+    return np.concatenate([pairs.real, pairs.imag], axis=3)
+
+
+def _targets(logits: Array, labels: Array, smoothing: float) -> Result:
+    return _one_hot(labels, logits.shape[-1]) * (1 - smoothing) + smoothing / logits.shape[-1]
+
+
+def cross_entropy(
+    logits: Array, labels: Array, label_smoothing: float = 0.0, ignored_label: int = -100
+) -> Result:
+    targets = _targets(logits, labels, label_smoothing)
+    expected = np.sum(targets * np.where(targets > 0, logits, 0), axis=-1)
+    return np.where(labels == ignored_label, 0, np.logaddexp.reduce(logits, axis=-1) - expected)
+
+
+def cross_entropy_grad(
+    dy: Array, logits: Array, labels: Array, label_smoothing: float = 0.0, ignored_label: int = -100
+) -> Result:
+    excess = masked_softmax(logits) - _targets(logits, labels, label_smoothing)
+    return excess * np.where(labels == ignored_label, 0, dy)[..., None]
+
+
+def global_norm(tensors: list[Array]) -> Result:
+    return np.linalg.norm(np.concatenate([x.ravel() for x in tensors]))
+
+
+def clip_by_norm(x: Array, norm: Array, max_norm: float) -> Result:
+    return x * max_norm / norm if norm > max_norm else x
+
+
+def adamw_update(
+    parameter: Array,
+    gradient: Array,
+    mean: Array,
+    variance: Array,
+    controls: Array,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    weight_decay: float = 0.0,
+) -> Result:
+    rate, step, factor = controls
+    if factor == 0:
+        return parameter, mean, variance
+    mean = beta1 * mean + (1 - beta1) * gradient * factor
+    variance = beta2 * variance + (1 - beta2) * (gradient * factor) ** 2
+    direction = mean / (1 - beta1**step) / (np.sqrt(variance / (1 - beta2**step)) + epsilon)
+    return parameter - rate * (direction + weight_decay * parameter), mean, variance

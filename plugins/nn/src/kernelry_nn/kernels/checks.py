@@ -1,0 +1,49 @@
+"""The checks and conversions that this package's specs and composites share."""
+
+from typing import Any
+
+import numpy as np
+
+import kernelry as kr
+
+DType = np.dtype[Any]
+
+
+def require(condition: bool, problem: str) -> None:
+    """Raises `InvalidArgumentError` with `problem` unless the condition holds."""
+    if not condition:
+        raise kr.InvalidArgumentError(problem)
+
+
+def require_floats(**inputs: kr.Meta | None) -> None:
+    """Refuses inputs that are given and are not real floating-point tensors."""
+    for name, meta in inputs.items():
+        if meta is not None and not kr.isdtype(meta.dtype, "real floating"):
+            raise kr.DTypeError(f"{name} must hold floats; convert it with kr.astype")
+
+
+def require_shape(shape: tuple[int, ...], **inputs: kr.Meta | None) -> None:
+    """Refuses inputs that are given and have another shape."""
+    for name, meta in inputs.items():
+        if meta is not None and meta.shape != shape:
+            raise kr.InvalidArgumentError(f"{name} must have shape {shape}, not {meta.shape}")
+
+
+def require_last_axis(name: str, meta: kr.Meta) -> None:
+    """Refuses a tensor that has no rows to work along."""
+    require(meta.ndim > 0 and meta.shape[-1] > 0, f"{name} needs a last axis that is not empty")
+
+
+def wide_dtype(dtype: DType) -> DType:
+    """The dtype that sums of a float dtype are kept in."""
+    return kr.float64 if dtype == kr.float64 else kr.float32
+
+
+def cast(x: kr.Tensor, dtype: DType) -> kr.Tensor:
+    """`x` in a dtype, with no kernel call if it has it already."""
+    return x if x.dtype == dtype else kr.astype(x, dtype)
+
+
+def widen(x: kr.Tensor) -> kr.Tensor:
+    """`x` in float32 at least."""
+    return cast(x, wide_dtype(x.dtype))

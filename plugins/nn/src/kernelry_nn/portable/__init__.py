@@ -1,0 +1,4 @@
+"""Kernels in the kernel language. A backend without workgroups runs the composites instead.
+
+None uses atomics, so a run repeats bit for bit on one device.
+"""

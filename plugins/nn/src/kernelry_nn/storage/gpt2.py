@@ -1,0 +1,143 @@
+"""GPT-2 models in the layout of Hugging Face's `transformers`."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+import kernelry as kr
+from kernelry_nn.errors import CheckpointError
+from kernelry_nn.gpt import GPT, GPTConfig
+from kernelry_nn.storage.checkpoint import TOKENIZER, WEIGHTS, LanguageModel
+from kernelry_nn.text.tokenization import BytePairTokenizer
+
+CONFIG = "config.json"
+_VOCABULARY, _MERGES = "vocab.json", "merges.txt"
+
+_LAYER_NAMES = {
+    "wte": "tokens",
+    "wpe": "positions",
+    "ln_f": "norm",
+    "ln_1": "attention_norm",
+    "attn.c_attn": "qkv",
+    "attn.c_proj": "projection",
+    "ln_2": "hidden_norm",
+    "mlp.c_fc": "up",
+    "mlp.c_proj": "down",
+}
+_TENSOR_NAME = re.compile(r"(?:transformer\.)?(?:h\.(\d+)\.)?(.+)\.(weight|bias)")
+
+
+@dataclass(frozen=True)
+class _Config:
+    """The fields of config.json that decide the logits, with the defaults of `transformers`."""
+
+    model_type: str
+    vocab_size: int = 50257
+    n_positions: int = 1024
+    n_embd: int = 768
+    n_layer: int = 12
+    n_head: int = 12
+    n_inner: int | None = None
+    layer_norm_epsilon: float = 1e-5
+    activation_function: Literal["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu"] = "gelu_new"
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
+
+    def translated(self) -> GPTConfig:
+        if self.model_type != "gpt2":
+            raise ValueError(f"its model_type is {self.model_type!r}, and only 'gpt2' is supported")
+        if not self.scale_attn_weights or self.scale_attn_by_inverse_layer_idx:
+            raise ValueError("it scales attention in a way that is not supported")
+        if not self.tie_word_embeddings:
+            raise ValueError("untied embeddings are not supported")
+        return GPTConfig(
+            self.vocab_size,
+            context=self.n_positions,
+            layers=self.n_layer,
+            heads=self.n_head,
+            width=self.n_embd,
+            expansion=self.n_inner // max(self.n_embd, 1) if self.n_inner else 4,
+            norm="layer",
+            epsilon=self.layer_norm_epsilon,
+            bias=True,
+            approximate_gelu=self.activation_function != "gelu",
+        )
+
+
+def download(name: str) -> Path:
+    """The folder of a model from the Hugging Face hub, which is fetched once and then cached."""
+    from huggingface_hub import snapshot_download
+
+    def fetch(*files: str) -> Path:
+        try:
+            return Path(snapshot_download(name, allow_patterns=list(files)))
+        except Exception as error:  # the hub raises its own errors and those of its HTTP library
+            cause = str(error).strip().partition("\n")[0]
+            raise CheckpointError(
+                f"{name} is neither a folder nor a model that Hugging Face gives us ({cause}); "
+                "check the name and the network"
+            ) from error
+
+    _read_config(fetch(CONFIG))  # so that we download no weights that we cannot run
+    return fetch(CONFIG, WEIGHTS, TOKENIZER, _VOCABULARY, _MERGES)
+
+
+def load_gpt2(folder: Path) -> LanguageModel:
+    """The model in a folder with config.json, model.safetensors and a tokeniser."""
+    config, tokenizer = _read_config(folder), _read_tokenizer(folder)
+    if tokenizer.size > config.vocabulary:
+        raise CheckpointError(
+            f"the tokeniser in {folder} has {tokenizer.size} tokens, but its model has only "
+            f"{config.vocabulary}; use the tokeniser that the model was trained with"
+        )
+    try:
+        return LanguageModel(GPT.from_arrays(config, _read_weights(folder / WEIGHTS)), tokenizer)
+    except kr.InvalidArgumentError as error:
+        raise CheckpointError(f"{folder / WEIGHTS} does not fit {CONFIG}: {error}") from error
+
+
+def _read_config(folder: Path) -> GPTConfig:
+    try:
+        text = (folder / CONFIG).read_text("utf-8-sig")
+        return msgspec.json.decode(text, type=_Config).translated()
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise CheckpointError(f"cannot use {folder / CONFIG} as GPT-2: {error}") from error
+
+
+def _read_tokenizer(folder: Path) -> BytePairTokenizer:
+    try:
+        if (folder / TOKENIZER).exists():
+            return BytePairTokenizer.from_json((folder / TOKENIZER).read_text("utf-8-sig"))
+        return BytePairTokenizer.from_merges(str(folder / _VOCABULARY), str(folder / _MERGES))
+    except (OSError, ValueError) as error:
+        raise CheckpointError(
+            f"the tokeniser in {folder} is missing or damaged ({error}); it needs {TOKENIZER}, "
+            f"or {_VOCABULARY} and {_MERGES}"
+        ) from error
+
+
+def _read_weights(path: Path) -> dict[str, NDArray[Any]]:
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing; weights in a pickle (.bin) are never loaded")
+    try:
+        tensors = safetensors.numpy.load_file(path)
+    except (TypeError, AttributeError) as error:
+        raise CheckpointError(f"{path} has a dtype that NumPy lacks; save it as float32") from error
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise CheckpointError(f"{path} is damaged: {error}. Download it again") from error
+    weights = {}
+    for name, array in tensors.items():
+        # What is passed over: the causal masks that old versions saved, and the tied lm_head.
+        if (found := _TENSOR_NAME.fullmatch(name)) and found[2] in _LAYER_NAMES:
+            if array.dtype.kind != "f" or not np.isfinite(array).all():
+                raise CheckpointError(f"{path} is damaged: {name} is not all finite floats")
+            block = f"blocks.{found[1]}." if found[1] else ""
+            weights[f"{block}{_LAYER_NAMES[found[2]]}.{found[3]}"] = array
+    return weights

@@ -1,0 +1,222 @@
+"""Character and byte-pair tokenisers."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelry_nn.errors import TextError
+
+if TYPE_CHECKING:
+    import tokenizers
+
+Tokens = NDArray[np.int32]
+
+_END_OF_TEXT = "<|endoftext|>"
+_CHARACTERS_PER_TASK = 1 << 14
+
+
+class Tokenizer(Protocol):
+    """Turns text into token numbers and back."""
+
+    kind: ClassVar[str]
+
+    @property
+    def size(self) -> int:
+        """The number of different tokens."""
+
+    @property
+    def end_token(self) -> int | None:
+        """The token that ends a text, if there is one."""
+
+    def encode(self, text: str) -> Tokens:
+        """The tokens of a text. Raises `TextError` if it cannot be spelled."""
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of some tokens."""
+
+    def to_json(self) -> str:
+        """What `from_json` reads."""
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        """Reads what `to_json` wrote. Raises ValueError for anything else."""
+
+
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+
+
+class CharacterTokenizer:
+    """One token for each character.
+
+    >>> CharacterTokenizer.fit(["banana"]).encode("nab").tolist()
+    [2, 0, 1]
+    """
+
+    kind: ClassVar[str] = "char"
+
+    def __init__(self, characters: str) -> None:
+        self.characters = characters
+        self._tokens = np.full(sys.maxunicode + 1, -1, np.int32)
+        self._tokens[_code_points(characters)] = np.arange(len(characters))
+
+    @classmethod
+    def fit(cls, pieces: Iterable[str]) -> Self:
+        """A tokeniser for the characters that occur in some text."""
+        seen = np.zeros(sys.maxunicode + 1, bool)
+        for piece in pieces:
+            seen[_code_points(piece)] = True
+        return cls("".join(map(chr, np.flatnonzero(seen))))
+
+    def extended(self, text: str) -> Self:
+        """A tokeniser that also knows the characters of `text`. Old tokens keep their numbers."""
+        return type(self)(self.characters + "".join(sorted(set(text) - set(self.characters))))
+
+    @property
+    def size(self) -> int:
+        return len(self.characters)
+
+    @property
+    def end_token(self) -> None:
+        return None
+
+    def encode(self, text: str) -> Tokens:
+        tokens = self._tokens[_code_points(text)]
+        if (tokens < 0).any():
+            unknown = sorted(set(text) - set(self.characters))
+            listed = ", ".join(f"{letter!r} (U+{ord(letter):04X})" for letter in unknown[:8])
+            raise TextError(
+                f"unknown characters that were not in the model's training text: {listed}. "
+                "Leave them out, or train with --tokenizer bpe, which can spell anything"
+            )
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return "".join(self.characters[token] for token in tokens)
+
+    def to_json(self) -> str:
+        return json.dumps({"characters": self.characters})
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        match json.loads(text):
+            case {"characters": str(characters)}:
+                return cls(characters)
+        raise ValueError("it lists no characters")
+
+
+class BytePairTokenizer:
+    """Byte-level BPE, as in GPT-2, on the `tokenizers` library."""
+
+    kind: ClassVar[str] = "bpe"
+
+    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+        inner.no_padding()
+        inner.no_truncation()
+        self._inner = inner
+
+    @classmethod
+    def fit(cls, pieces: Iterable[str], size: int) -> Self:
+        """Learns up to `size` tokens from some text."""
+        from tokenizers import models, pre_tokenizers, trainers
+
+        tokenizer = cls._byte_level(models.BPE())
+        trainer = trainers.BpeTrainer(
+            vocab_size=size,
+            special_tokens=[_END_OF_TEXT],
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        tasks = (task for piece in pieces for task in _split_between_words(piece))
+        tokenizer._inner.train_from_iterator(tasks, trainer)
+        return tokenizer
+
+    @classmethod
+    def from_merges(cls, vocabulary_file: str, merges_file: str) -> Self:
+        """Reads GPT-2's vocab.json and merges.txt. Raises ValueError if they are damaged."""
+        from tokenizers import models
+
+        try:
+            tokenizer = cls._byte_level(models.BPE.from_file(vocabulary_file, merges_file))
+        except Exception as error:  # the library raises nothing more specific
+            raise ValueError(str(error)) from error
+        tokenizer._inner.add_special_tokens([_END_OF_TEXT])
+        return tokenizer
+
+    @classmethod
+    def _byte_level(cls, model: tokenizers.models.Model) -> Self:
+        import tokenizers
+
+        inner = tokenizers.Tokenizer(model)
+        inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        inner.decoder = tokenizers.decoders.ByteLevel()
+        return cls(inner)
+
+    @property
+    def size(self) -> int:
+        return int(self._inner.get_vocab_size())
+
+    @property
+    def end_token(self) -> int | None:
+        token: int | None = self._inner.token_to_id(_END_OF_TEXT)
+        return token
+
+    def encode(self, text: str) -> Tokens:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise TextError(f"the text is not valid Unicode: {error}") from error
+        tasks = list(_split_between_words(text))
+        encodings = self._inner.encode_batch_fast(tasks, add_special_tokens=False)
+        return np.array([token for encoding in encodings for token in encoding.ids], np.int32)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._inner.decode(list(tokens), skip_special_tokens=False))
+
+    def to_json(self) -> str:
+        return str(self._inner.to_str())
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        import tokenizers
+
+        try:
+            return cls(tokenizers.Tokenizer.from_str(text))
+        except Exception as error:  # the library raises nothing more specific
+            raise ValueError(str(error)) from error
+
+
+TOKENIZERS: dict[str, type[Tokenizer]] = {
+    CharacterTokenizer.kind: CharacterTokenizer,
+    BytePairTokenizer.kind: BytePairTokenizer,
+}
+
+
+def _split_between_words(text: str) -> Iterator[str]:
+    """Cuts text before spaces into tasks that the library encodes in parallel."""
+    start = 0
+    while start < len(text):
+        end = start + _CHARACTERS_PER_TASK
+        if end < len(text) and (space := text.rfind(" ", start, end)) > start:
+            end = space
+        yield text[start:end]
+        start = end
+
+
+def stream_text(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
+    """Decodes tokens as they come, holding back the bytes of an unfinished character."""
+    held: list[int] = []
+    for token in tokens:
+        held.append(token)
+        text = tokenizer.decode(held)
+        if not text.endswith("\ufffd"):
+            yield text
+            held.clear()
+    if held:
+        yield tokenizer.decode(held)
