@@ -98,40 +98,12 @@ def test_either_factor_of_a_product_may_broadcast(transpose_a, transpose_b, own_
     )
 
 
+NAMES = (
+    "abs acos acosh asin asinh atan atanh conj cos cosh exp expm1 imag log log1p log2 mean prod "
+    "real reciprocal sign sin sinh sqrt square tan tanh var"
+)
 COMPLEX_FUNCTIONS = {
-    **{
-        name: getattr(kr, name)
-        for name in [
-            "abs",
-            "acos",
-            "acosh",
-            "asin",
-            "asinh",
-            "atan",
-            "atanh",
-            "conj",
-            "cos",
-            "cosh",
-            "exp",
-            "expm1",
-            "imag",
-            "log",
-            "log1p",
-            "log2",
-            "mean",
-            "prod",
-            "real",
-            "reciprocal",
-            "sign",
-            "sin",
-            "sinh",
-            "sqrt",
-            "square",
-            "tan",
-            "tanh",
-            "var",
-        ]
-    },
+    **{name: getattr(kr, name) for name in NAMES.split()},
     "arithmetic": lambda z: z * z[0] / (z + 2j) - z**z,
     "matmul": lambda z: z @ z.mT,
     "cumulative_prod": lambda z: kr.cumulative_prod(z, axis=1),

@@ -36,8 +36,7 @@ def accumulated(x: Operand, dtype: DTypeLike | None) -> Tensor:
     """Convert the input of a sum or product to `dtype`; by default, short integers to 32 bits."""
     x = as_tensor(x)
     if dtype is None:
-        kind = kind_of(x.dtype)
-        if kind not in "iu" or x.dtype.itemsize >= 4:
+        if x.dtype.itemsize >= 4 or (kind := kind_of(x.dtype)) not in "iu":
             return x
         dtype = "int32" if kind == "i" else "uint32"
     return astype(x, dtype, copy=False)

@@ -125,7 +125,7 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "ReluGrad": lambda dy, y: np.where(y > 0, dy, 0),
     "Round": np.round,
     "Rsqrt": lambda x: 1 / np.sqrt(x),
-    "Select": np.where,
+    "Select": lambda condition, t, e: np.where(condition, t, e),
     "Selu": lambda x: _SELU_SCALE * np.where(x > 0, x, _SELU_ALPHA * np.expm1(x)),
     "Sigmoid": _sigmoid,
     "SigmoidGrad": lambda dy, y: dy * y * (1 - y),

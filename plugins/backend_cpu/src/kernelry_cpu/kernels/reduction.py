@@ -31,10 +31,12 @@ for _name, _ufunc in _UFUNCS.items():
 @kr.kernel("Sum", "cpu")
 def total(call: kr.KernelCall, x: Array) -> Array:
     axes = call.attrs["axis"]
-    # NumPy sums the trailing axes pairwise, and the others one element after another.
-    last_kept = max((a for a in range(x.ndim) if a not in axes and x.shape[a] > 1), default=-1)
-    terms = math.prod(x.shape[axis] for axis in axes if axis < last_kept)
-    return np.asarray(np.add.reduce(x, axes, running_dtype(x.dtype, terms)))
+    if "dtype" not in call.cache:
+        # NumPy sums the trailing axes pairwise, and the others one element after another.
+        last_kept = max((a for a in range(x.ndim) if a not in axes and x.shape[a] > 1), default=-1)
+        terms = math.prod(x.shape[axis] for axis in axes if axis < last_kept)
+        call.cache["dtype"] = running_dtype(x.dtype, terms)
+    return np.asarray(np.add.reduce(x, axes, call.cache["dtype"]))
 
 
 @kr.kernel("Mean", "cpu")

@@ -69,14 +69,15 @@ class Reducer:
     def load(self, x: kp.Input, index: kp.Value, inside: kp.Value, count: int) -> list[kp.Value]:
         """One element, or four neighbours, in the working dtype; the identity unless `inside`."""
         dtype = working_dtype(x.dtype)
-        if x.dtype == kr.bool:
-            flags = (
-                x.load4(index, inside, False) if count == 4 else [x.get(index, False, where=inside)]
-            )
-            return [kp.where(inside, flag.astype(dtype), self.identity(dtype)) for flag in flags]
+        nothing = self.identity(dtype)
+        default = False if x.dtype == kr.bool else nothing
         if count == 4:
-            return list(x.load4(index, inside, self.identity(dtype)))
-        return [x.get(index, self.identity(dtype), where=inside)]
+            loaded = list(x.load4(index, where=inside, default=default))
+        else:
+            loaded = [x.get(index, default, where=inside)]
+        if x.dtype == kr.bool:
+            return [kp.where(inside, flag.astype(dtype), nothing) for flag in loaded]
+        return loaded
 
 
 def snapshot(variables: Sequence[kp.Var]) -> State:

@@ -11,16 +11,13 @@ from typing import Any, TypeAlias
 
 import kernelry as kr
 from kernelry_standard.broadcasting import unbroadcast
+from kernelry_standard.single import run
 
 Rule: TypeAlias = Callable[..., kr.Tensor]
 Pullback: TypeAlias = Callable[[kr.Tensor], kr.Tensor]
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_ALPHA = 1.6732632423543772
-
-
-def _run(name: str, *inputs: kr.Tensor) -> kr.Tensor:
-    return kr.run_kernel(name, inputs)
 
 
 def _is_complex(x: kr.Tensor | kr.Meta) -> bool:
@@ -55,7 +52,7 @@ def _sign(dy: kr.Tensor, x: kr.Tensor) -> kr.Tensor:
     if not _is_complex(x):
         return kr.zeros_like(dy)
     direction = kr.sign(x)
-    return -1j * kr.conj(direction) * _run("DivNoNan", -kr.imag(dy * direction), kr.abs(x))
+    return -1j * kr.conj(direction) * run("DivNoNan", -kr.imag(dy * direction), kr.abs(x))
 
 
 # None stands for a gradient of zero.
@@ -73,7 +70,7 @@ _UNARY: dict[str, Rule | None] = {
     ),
     "Cos": lambda dy, x: -dy * kr.sin(x),
     "Cosh": lambda dy, x: dy * kr.sinh(x),
-    "Elu": lambda dy, y: _run("EluGrad", dy, y),
+    "Elu": lambda dy, y: run("EluGrad", dy, y),
     "Erf": lambda dy, x: dy * (2 / math.sqrt(math.pi)) * kr.exp(-x * x),
     "Exp": lambda dy, y: dy * y,
     "Expm1": lambda dy, x: dy * kr.exp(x),
@@ -86,12 +83,12 @@ _UNARY: dict[str, Rule | None] = {
     "Log2": lambda dy, x: dy / x / math.log(2),
     "Neg": lambda dy: -dy,
     "Reciprocal": lambda dy, y: -dy * y * y,
-    "Relu": lambda dy, y: _run("ReluGrad", dy, y),
+    "Relu": lambda dy, y: run("ReluGrad", dy, y),
     "Relu6": lambda dy, y: kr.where((y > 0) & (y < 6), dy, 0),
     "Round": None,
     "Rsqrt": lambda dy, y: -0.5 * dy * y * y * y,
     "Selu": lambda dy, y: dy * kr.where(y > 0, _SELU_SCALE, y + _SELU_SCALE * _SELU_ALPHA),
-    "Sigmoid": lambda dy, y: _run("SigmoidGrad", dy, y),
+    "Sigmoid": lambda dy, y: run("SigmoidGrad", dy, y),
     "Sign": _sign,
     "Sin": lambda dy, x: dy * kr.cos(x),
     "Sinh": lambda dy, x: dy * kr.cosh(x),
@@ -100,7 +97,7 @@ _UNARY: dict[str, Rule | None] = {
     "Square": lambda dy, x: 2 * dy * x,
     "Step": None,
     "Tan": lambda dy, y: dy * (1 + y * y),
-    "Tanh": lambda dy, y: dy * (1 - y * y) if _is_complex(y) else _run("TanhGrad", dy, y),
+    "Tanh": lambda dy, y: dy * (1 - y * y) if _is_complex(y) else run("TanhGrad", dy, y),
     "Trunc": None,
 }
 
@@ -113,13 +110,13 @@ _SEVERAL: dict[str, tuple[Rule | None, ...]] = {
     ),
     "CopySign": (lambda dy, a, y: dy * kr.sign(a) * kr.sign(y), None),
     "DivNoNan": (
-        lambda dy, b: _run("DivNoNan", dy, b),
-        lambda dy, b, y: -dy * _run("DivNoNan", y, b),
+        lambda dy, b: run("DivNoNan", dy, b),
+        lambda dy, b, y: -dy * run("DivNoNan", y, b),
     ),
     "FloorDiv": (None, None),
     "Hypot": (
-        lambda dy, a, y: dy * _run("DivNoNan", a, y),
-        lambda dy, b, y: dy * _run("DivNoNan", b, y),
+        lambda dy, a, y: dy * run("DivNoNan", a, y),
+        lambda dy, b, y: dy * run("DivNoNan", b, y),
     ),
     "LogAddExp": (
         lambda dy, a, b: dy * kr.sigmoid(_gap(a, b)),
@@ -145,16 +142,16 @@ _SEVERAL: dict[str, tuple[Rule | None, ...]] = {
     "Sub": (_unchanged, lambda dy: -dy),
     # These have inputs called dy and y, so the incoming gradient is called `outer`.
     "EluGrad": (
-        lambda outer, y: _run("EluGrad", outer, y),
+        lambda outer, y: run("EluGrad", outer, y),
         lambda outer, dy, y: kr.where(y > 0, 0, outer * dy),
     ),
-    "ReluGrad": (lambda outer, y: _run("ReluGrad", outer, y), None),
+    "ReluGrad": (lambda outer, y: run("ReluGrad", outer, y), None),
     "SigmoidGrad": (
-        lambda outer, y: _run("SigmoidGrad", outer, y),
+        lambda outer, y: run("SigmoidGrad", outer, y),
         lambda outer, dy, y: outer * dy * (1 - 2 * y),
     ),
     "TanhGrad": (
-        lambda outer, y: _run("TanhGrad", outer, y),
+        lambda outer, y: run("TanhGrad", outer, y),
         lambda outer, dy, y: -2 * outer * dy * y,
     ),
 }

@@ -1,6 +1,7 @@
 """The bias and activation that fused products and convolutions end with, as separate kernels."""
 
 import kernelry as kr
+from kernelry_standard.single import run
 
 
 def apply_epilogue(
@@ -18,6 +19,6 @@ def apply_epilogue(
         case "leakyrelu":
             return kr.leaky_relu(result, call.attrs["leakyrelu_alpha"])
         case "prelu":
-            return kr.run_kernel("Prelu", [result, prelu_activation_weights])
+            return run("Prelu", result, prelu_activation_weights)
         case activation:
-            return kr.run_kernel(activation.capitalize(), [result])
+            return run(activation.capitalize(), result)

@@ -7,11 +7,11 @@ import kernelry as kr
 from kernelry_standard.broadcasting import unbroadcast
 from kernelry_standard.kernels.elementwise import Pullback
 from kernelry_standard.kernels.epilogue import apply_epilogue
+from kernelry_standard.single import run
 
 
 def _product(a: kr.Tensor, b: kr.Tensor, transpose_a: bool, transpose_b: bool) -> kr.Tensor:
-    attrs = {"transpose_a": transpose_a, "transpose_b": transpose_b}
-    return kr.run_kernel("BatchMatMul", [a, b], attrs)
+    return run("BatchMatMul", a, b, transpose_a=transpose_a, transpose_b=transpose_b)
 
 
 def _conjugate(x: kr.Tensor) -> kr.Tensor:
@@ -94,9 +94,7 @@ class _Term(NamedTuple):
         axes = tuple(axis for axis, label in enumerate(self.labels) if label not in wanted)
         if not axes:
             return self
-        return _Term(
-            kr.run_kernel("Sum", [self.tensor], {"axis": axes}), _only(self.labels, wanted)
-        )
+        return _Term(run("Sum", self.tensor, axis=axes), _only(self.labels, wanted))
 
 
 def _only(labels: str, wanted: str) -> str:

@@ -2,11 +2,12 @@
 
 import kernelry as kr
 from kernelry_standard.kernels.elementwise import Pullback
+from kernelry_standard.single import run
 
 
 def exclusive_product(x: kr.Tensor, axis: int, reverse: bool) -> kr.Tensor:
     """For each element, the product of those before it along the axis, or of those after it."""
-    return kr.run_kernel("Cumprod", [x], {"axis": axis, "exclusive": True, "reverse": reverse})
+    return run("Cumprod", x, axis=axis, exclusive=True, reverse=reverse)
 
 
 def _look_ahead(x: kr.Tensor, distance: int, axis: int, reverse: bool) -> kr.Tensor:
@@ -14,13 +15,13 @@ def _look_ahead(x: kr.Tensor, distance: int, axis: int, reverse: bool) -> kr.Ten
     part = slice(None, -distance) if reverse else slice(distance, None)
     padding = (distance, 0) if reverse else (0, distance)
     paddings = [padding if at == axis else (0, 0) for at in range(x.ndim)]
-    return kr.run_kernel("PadV2", [x[(*[slice(None)] * axis, part)]], {"paddings": paddings})
+    return kr.pad(x[(*[slice(None)] * axis, part)], paddings)
 
 
 @kr.gradient("Cumsum")
 def cumsum_gradient(call: kr.KernelCall, x: kr.Tensor, output: kr.Tensor) -> dict[str, Pullback]:
     attrs = {**call.attrs, "reverse": not call.attrs["reverse"]}
-    return {"x": lambda dy: kr.run_kernel("Cumsum", [dy], attrs)}
+    return {"x": lambda dy: run("Cumsum", dy, **attrs)}
 
 
 @kr.gradient("Cumprod")
