@@ -192,16 +192,35 @@ class FragmentProgram(kp.Program):
                 if sampler := program.get(shader.bindings[index].name, None):
                     sampler.value = unit
             self._triangle = gl.vertex_array(program, [])
+        self._copy = backend.fragment_program(_COPY) if len(self._outputs) > 1 else None
 
     def draw(
         self, scalars: bytes, extent: tuple[int, int], textures: Sequence[moderngl.Texture]
     ) -> None:
         """Run the shader now, with one texture for each binding. The context is current."""
-        for unit, index in enumerate(self._inputs):
-            textures[index].use(unit)
+        inputs = [textures[index] for index in self._inputs]
+        outputs = [textures[index] for index in self._outputs]
+        if self._copy is None or all(output.size == outputs[0].size for output in outputs):
+            self._render(scalars, extent, inputs, outputs)
+            return
+        # WebGL 2 wants render targets of one size, and a buffer may be larger than its tensor.
+        stand_ins = self._backend.scratch_textures([extent] * len(outputs))
+        self._render(scalars, extent, inputs, stand_ins)
+        for pair in zip(stand_ins, outputs, strict=True):
+            self._copy.draw(b"", extent, pair)
+
+    def _render(
+        self,
+        scalars: bytes,
+        extent: tuple[int, int],
+        inputs: list[moderngl.Texture],
+        outputs: list[moderngl.Texture],
+    ) -> None:
+        for unit, texture in enumerate(inputs):
+            texture.use(unit)
         if scalars:
             self._backend.bind_scalars(scalars)
-        target = self._backend.framebuffer(tuple(textures[index] for index in self._outputs))
+        target = self._backend.framebuffer(tuple(outputs))
         target.viewport = (0, 0, *extent)
         target.use()
         self._triangle.render(moderngl.TRIANGLES, 3)

@@ -193,7 +193,7 @@ class ShaderBackend(kr.Backend):
         return bind_itself(call) if bind_itself else super().bind(kernel_func, call)
 
     def table(self, array: Array) -> Buffer:
-        """Return a buffer with these elements that lasts as long as the backend, outside the pool."""
+        """Return a buffer of these elements that lasts as long as the backend, outside the pool."""
         stored = array.astype(self.storage[array.dtype]).tobytes()
         stored += bytes(16 - len(stored) % 16)
         with self.lock:
@@ -302,6 +302,7 @@ class ShaderBackend(kr.Backend):
                 self.destroy_buffers(list(self._tables.values()))
             self._unusable = f"{self.device_name} was closed; select the backend again"
             self._programs.clear()
+            self._tables.clear()
             self.close_device()
 
     def _create_if_usable(self, capacity: int) -> Buffer:

@@ -1,5 +1,6 @@
 """Starting a shader backend without importing its driver early or dying with it."""
 
+import ctypes
 import importlib
 import os
 import sys
@@ -91,3 +92,14 @@ class ShaderFactory:
                     f"{self.buffer_kind}'s option {name} must be {expected}, not {options[name]!r}"
                 )
         return options
+
+
+def _skip_exit_handlers_of_drivers() -> None:
+    # At exit Mesa joins its threads, which a forked child lacks, and crashes. The C library runs
+    # the newest handler first, once Python has finished, and this one ends the process.
+    if _first_users and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc["_exit"], None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_skip_exit_handlers_of_drivers)

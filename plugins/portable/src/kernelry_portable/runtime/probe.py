@@ -38,8 +38,8 @@ _DRIVER_FILES = (
     "/System/Library/CoreServices/SystemVersion.plist",
     "C:/Windows/System32/DriverStore/FileRepository",
 )
-# Variables that a backend sets for itself once it has started are no news about the driver.
-_OWN_VARIABLES = ("POCL_WORK_GROUP_SPECIALIZATION",)
+# No news about the driver: its cache folder, and what a backend sets once it has started.
+_UNTELLING = ("CACHE", "SPECIALIZATION")
 
 _verdicts = DiskCache("drivers")
 _passed: set[str] = set()
@@ -64,7 +64,7 @@ def _fingerprint(library: str) -> list[object]:
     settings = sorted(
         (name, value)
         for name, value in os.environ.items()
-        if name.startswith(_DRIVER_VARIABLES) and name not in _OWN_VARIABLES
+        if name.startswith(_DRIVER_VARIABLES) and not any(part in name for part in _UNTELLING)
     )
     spec = importlib.util.find_spec(library)
     paths = [*_DRIVER_FILES, shutil.which("ld"), *(value for _, value in settings)]
