@@ -1,0 +1,181 @@
+"""Running a plan on a backend.
+
+With the shapes of the feeds given, shape arithmetic and branches on it are folded, and the
+remaining steps are recorded by `kr.jit`. Most plans are then one stage. A step that needs a value
+from the device, such as a computed branch condition, ends a stage; the next one is recorded for
+that value, and found again by it.
+"""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+import kernelry as kr
+from kernelry_graph.attributes import Array, DType
+from kernelry_graph.errors import GraphError
+from kernelry_graph.execution.evaluation import Key, Step, evaluate, is_skipped, isolated
+from kernelry_graph.execution.plan import Plan
+from kernelry_graph.mapping import Value
+from kernelry_graph.signature import Role
+
+MAX_RECORDINGS = 64  # For each stage of a plan; the least recently used go first.
+_NARROWED = {np.dtype("int64"): np.dtype("int32")}
+
+
+class _Resident:
+    """A constant on the device. Holding the array keeps its id from being used again."""
+
+    def __init__(self, array: Array, tensor: kr.Tensor) -> None:
+        self.array, self.tensor = array, tensor
+
+
+class Placement:
+    """A backend, with the constants that any of a session's stages keeps on it."""
+
+    def __init__(self, name: str, backend: kr.Backend) -> None:
+        self.name, self.backend = name, backend
+        self._residents: weakref.WeakValueDictionary[int, _Resident] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def active(cls) -> "Placement":
+        """Return a new placement on the active backend."""
+        name = kr.get_backend()
+        backend = kr.find_backend(name)
+        assert backend is not None
+        return cls(name, backend)
+
+    def narrow(self, dtype: DType) -> DType:
+        """Return int32 for int64 on a device without it, and else the dtype itself."""
+        return (
+            _NARROWED[dtype] if dtype in _NARROWED and not self.backend.has_dtype(dtype) else dtype
+        )
+
+    def upload(self, array: Array, what: str) -> kr.Tensor:
+        """Return an array as a tensor, narrowed after a range check."""
+        narrowed = array.astype(self.narrow(array.dtype), copy=False)
+        if narrowed is not array and not np.array_equal(narrowed, array):
+            raise GraphError(
+                f"{what} has int64 values outside the range of int32, and the backend "
+                f"{self.name} has no int64; run the model on a backend that has"
+            )
+        return kr.asarray(narrowed)
+
+    def resident(self, array: Array) -> _Resident:
+        """Return a constant's copy on the device, which lasts while the result is held."""
+        resident = self._residents.get(id(array))
+        if resident is None:
+            tensor = isolated(self.name, lambda: self.upload(array, "a constant"))
+            resident = self._residents[id(array)] = _Resident(array, tensor)
+        return resident
+
+
+class _Point(NamedTuple):
+    """A place in the plan: what is known on the host there, and the keys of the live tensors."""
+
+    position: int
+    known: dict[Key, Value]
+    live: tuple[Key, ...]
+
+
+def _point(plan: Plan, position: int, values: Mapping[Key, Value]) -> _Point:
+    kept = {key: value for key, value in values.items() if plan.last_use.get(key, -1) >= position}
+    known = {key: value for key, value in kept.items() if not isinstance(value, kr.Tensor)}
+    return _Point(position, known, tuple(key for key in kept if key not in known))
+
+
+def _values_to_read(step: Step, values: Mapping[Key, Value]) -> list[Key]:
+    roles = zip(step.inputs, step.binding.roles, strict=True)
+    return [key for key, role in roles if role is Role.CONST and isinstance(values[key], kr.Tensor)]
+
+
+def _ends_stage(step: Step, values: Mapping[Key, Value]) -> bool:
+    if is_skipped(step, values):
+        return False
+    on_device = any(isinstance(values[key], kr.Tensor) for key in step.inputs)
+    return on_device and (step.binding.mapping.reads_values or bool(_values_to_read(step, values)))
+
+
+class _Walk:
+    """The steps from one point of a plan to the next that needs a value from the device."""
+
+    def __init__(self, plan: Plan, placement: Placement, start: _Point) -> None:
+        self._plan, self._placement, self._start = plan, placement, start
+        self._residents: set[_Resident] = set()
+        self.narrow = placement.narrow
+        self.end = start
+
+    def constant(self, value: Array) -> kr.Tensor:
+        """Return a host value on the device, where it stays as long as this walk does."""
+        resident = self._placement.resident(value)
+        self._residents.add(resident)
+        return resident.tensor
+
+    def advance(self, *tensors: kr.Tensor) -> list[Value]:
+        """Take the live tensors at the start, set `end`, and return the live tensors there."""
+        position, known, live = self._start
+        values = {**known, **dict(zip(live, tensors, strict=True))}
+        steps = self._plan.steps
+        while position < len(steps) and not _ends_stage(steps[position], values):
+            values.update(evaluate(steps[position], values, self))
+            position += 1
+        self.end = _point(self._plan, position, values)
+        return [values[key] for key in self.end.live]
+
+
+class _Stage:
+    """A recorded walk. The two are separate so that no cycle keeps device memory alive."""
+
+    def __init__(self, walk: _Walk) -> None:
+        self.walk, self.run = walk, kr.jit(walk.advance)
+        self.identity = object()  # For the keys of later stages, which must not keep this one.
+
+
+class Program:
+    """A plan on one backend, with its recent stages."""
+
+    def __init__(self, plan: Plan, placement: Placement) -> None:
+        self._plan, self._placement = plan, placement
+        self._stages: OrderedDict[Hashable, _Stage] = OrderedDict()
+        self._depth = 1
+        self._lock = threading.Lock()
+
+    def _stage(self, key: Hashable, start: _Point) -> _Stage:
+        with self._lock:
+            if key not in self._stages:
+                self._stages[key] = _Stage(_Walk(self._plan, self._placement, start))
+                if len(self._stages) > MAX_RECORDINGS * self._depth:
+                    self._stages.popitem(last=False)
+            self._stages.move_to_end(key)
+            return self._stages[key]
+
+    def run(self, feeds: Mapping[Key, kr.Tensor]) -> list[Value]:
+        """Return the plan's results."""
+        plan = self._plan
+        start = _Point(0, plan.constants, tuple(feeds))
+        values: dict[Key, Value] = dict(feeds)
+        history: Hashable = None
+        for depth in range(1, 2 * len(plan.steps) + 2):
+            self._depth = max(self._depth, depth)
+            tensors = [tensor for key in start.live if isinstance(tensor := values[key], kr.Tensor)]
+            stage = self._stage((history, *((each.shape, each.dtype) for each in tensors)), start)
+            results = stage.run(*tensors)
+            position, known, live = stage.walk.end
+            values = {**known, **dict(zip(live, results, strict=True))}
+            if position == len(plan.steps):
+                break
+            step = plan.steps[position]
+            found: dict[Key, Value] = {
+                key: np.asarray(values[key]) for key in _values_to_read(step, values)
+            }
+            if step.binding.mapping.reads_values:
+                found |= evaluate(step, values | found, stage.walk)
+                position += 1
+            arrays = [value for value in found.values() if isinstance(value, np.ndarray)]
+            history = (stage.identity, *((array.shape, array.tobytes()) for array in arrays))
+            values |= found
+            start = _point(plan, position, values)
+        return [values[key] for key in plan.results]

@@ -1,0 +1,1 @@
+"""Reading and writing GraphDefs and TensorFlow.js graph models."""

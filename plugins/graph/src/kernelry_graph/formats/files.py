@@ -1,0 +1,66 @@
+"""Finding out what a path holds, and reading it."""
+
+from pathlib import Path
+
+import kernelry as kr
+from kernelry_graph import limits
+from kernelry_graph.errors import ModelFileError
+from kernelry_graph.formats import graph_def, tfjs
+
+_ADVICE = graph_def.FREEZE_ADVICE
+_SAVED_MODEL = f"this is a SavedModel, not a frozen graph; {_ADVICE}"
+
+# An offset, the bytes that another format has there, and what to say about it.
+_OTHER_FORMATS = (
+    (0, b"\x89HDF", f"this is a Keras HDF5 file, not a frozen graph; {_ADVICE}"),
+    (0, b"PK\x03\x04", f"this is a zip archive such as a Keras file, not a graph; {_ADVICE}"),
+    (0, b"\x08\x01\x12", _SAVED_MODEL),
+    (0, b"\x1f\x8b", "this is a gzip archive; unpack it first"),
+    (4, b"TFL3", "this is a TensorFlow Lite model, not a frozen graph"),
+    (0, b"version https://git-lfs", "this is a Git LFS pointer; fetch the file with git lfs pull"),
+)
+
+
+def read_model(path: Path) -> graph_def.Contents:
+    """Read a binary or text GraphDef, a model.json, or the folder that holds one of them."""
+    try:
+        file = _model_in(path) if path.is_dir() else path
+        data = _read_bytes(file)
+        text = graph_def.as_text(data)
+        if text is not None and text.lstrip().startswith("{"):
+            contents = tfjs.read(text, file.parent)
+        else:
+            contents = graph_def.decode(graph_def.parse(data if text is None else text))
+    except OSError as error:
+        raise ModelFileError(f"cannot read the file: {error.strerror}") from None
+    if not contents.nodes:
+        raise ModelFileError("the file holds no ops: it is empty, or is not a GraphDef")
+    return contents
+
+
+def _model_in(folder: Path) -> Path:
+    if (folder / "model.json").exists():
+        return folder / "model.json"
+    graphs = sorted([*folder.glob("*.pb"), *folder.glob("*.pbtxt")])
+    if any(file.stem == "saved_model" for file in graphs):
+        raise ModelFileError(_SAVED_MODEL)
+    if len(graphs) != 1:
+        raise ModelFileError(
+            f"the folder has no model.json and {len(graphs)} GraphDef files; name the model's file"
+        )
+    return graphs[0]
+
+
+def _read_bytes(file: Path) -> bytes:
+    if not file.is_file():
+        raise ModelFileError("not a regular file" if file.exists() else "no such file or folder")
+    size = file.stat().st_size
+    if size > limits.MAX_BINARY_BYTES:
+        raise kr.LimitError(
+            f"the file has {size:,} bytes; the limit is {limits.MAX_BINARY_BYTES:,}"
+        )
+    data = file.read_bytes()
+    for offset, magic, complaint in _OTHER_FORMATS:
+        if data.startswith(magic, offset):
+            raise ModelFileError(complaint)
+    return data

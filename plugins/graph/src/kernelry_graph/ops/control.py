@@ -1,0 +1,81 @@
+"""Inputs, constants, identities, branches and checks."""
+
+from typing import Any
+
+import numpy as np
+
+import kernelry as kr
+from kernelry_graph.attributes import STRING, Array, DType, Shape
+from kernelry_graph.errors import GraphError
+from kernelry_graph.mapping import Value
+from kernelry_graph.ops.base import ops, require
+
+
+@ops.register("Const", "-> dtype", forwards=True)
+def constant(*, value: Array) -> Array:
+    return value
+
+
+@ops.register("Placeholder", "-> dtype")
+def placeholder(*, dtype: DType, shape: Shape | None = None) -> None:
+    raise GraphError(f"it must be fed a {dtype} value of shape {shape}")
+
+
+@ops.register("PlaceholderWithDefault", "dtype -> dtype", forwards=True)
+def placeholder_with_default(default: Value, *, shape: Shape | None = None) -> Value:
+    return default
+
+
+@ops.register("NoOp", "->")
+def no_op() -> None:
+    """Only its control inputs matter."""
+
+
+@ops.register("Identity Snapshot DeepCopy GuaranteeConst", "T -> T", forwards=True)
+@ops.register("StopGradient", "T -> T", forwards=True, differentiable=False)
+@ops.register("PreventGradient", "T -> T", forwards=True, differentiable=False, ignores="message")
+def identity(x: Value) -> Value:
+    return x
+
+
+@ops.register("IdentityN", "*T -> *T", forwards=True)
+def identities(*tensors: Value) -> tuple[Value, ...]:
+    return tensors
+
+
+@ops.register("EnsureShape", "T -> T", forwards=True)
+def ensure_shape(x: kr.Tensor | Array, *, shape: Shape | None = None) -> Value:
+    require(shape is None or shape.admits(x.shape), f"the shape {list(x.shape)} is not {shape}")
+    return x
+
+
+@ops.register("Switch", "T, const bool -> output_false: T, output_true: T", forwards=True)
+def switch(x: Value, condition: Array) -> tuple[Value, Value]:
+    return (None, x) if condition.item() else (x, None)
+
+
+@ops.register("Merge", "N*T -> output: T, value_index: int32", forwards=True)
+def merge(*branches: Value) -> tuple[Value, int]:
+    return next((value, index) for index, value in enumerate(branches) if value is not None)
+
+
+def _printed(value: Any, count: int) -> str:
+    if not isinstance(value, np.ndarray):
+        return f"<{value.dtype}{list(value.shape)}>"
+    if value.dtype == STRING:
+        return " ".join(text.decode(errors="replace") for text in value.flat[:count])
+    return str(value.flat[:count])
+
+
+@ops.register("Assert", "const bool, *T ->", forwards=True)
+def check(condition: Array, *data: Value, summarize: int = 3) -> None:
+    if not condition.item():
+        raise GraphError(
+            f"assertion failed: {' '.join(_printed(each, summarize) for each in data)}"
+        )
+
+
+@ops.register("CheckNumerics CheckNumericsV2", "T -> T", reads_values=True)
+def check_numerics(x: kr.Tensor, *, message: str = "") -> kr.Tensor:
+    require(np.isfinite(x.numpy()).all(), f"{message}: the tensor has NaN or infinite values")
+    return x

@@ -1,0 +1,63 @@
+"""Non-maximum suppression."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from kernelry import Tensor
+from kernelry_graph.attributes import Array
+from kernelry_graph.ops.base import integer, ops, run, run_many
+
+_BOXES = "T, T, const int32, const T_threshold"
+
+
+def _limits(count: Array, overlap: Array, score: Array | None) -> dict[str, Any]:
+    return {
+        "max_output_size": integer(count),
+        "iou_threshold": overlap.item(),
+        "score_threshold": -math.inf if score is None else score.item(),
+    }
+
+
+@ops.register("NonMaxSuppressionV2", f"{_BOXES} -> int32", reads_values=True)
+@ops.register("NonMaxSuppressionV3", f"{_BOXES}, const T_threshold -> int32", reads_values=True)
+def suppress(
+    boxes: Tensor, scores: Tensor, count: Array, overlap: Array, score: Array | None = None
+) -> Tensor:
+    return run("NonMaxSuppressionV3", boxes, scores, **_limits(count, overlap, score))
+
+
+@ops.register("NonMaxSuppression", "float32, float32, const int32 -> int32", reads_values=True)
+def suppress_fixed(
+    boxes: Tensor, scores: Tensor, count: Array, *, iou_threshold: float = 0.5
+) -> Tensor:
+    return suppress(boxes, scores, count, np.array(iou_threshold))
+
+
+@ops.register(
+    "NonMaxSuppressionV4",
+    f"{_BOXES}, const T_threshold -> selected_indices: int32, valid_outputs: int32",
+    reads_values=True,
+)
+def suppress_padded(
+    boxes: Tensor, scores: Tensor, *limits: Array, pad_to_max_output_size: bool = False
+) -> tuple[Tensor, ...]:
+    attrs = {**_limits(*limits), "pad_to_max_output_size": pad_to_max_output_size}
+    return run_many("NonMaxSuppressionV4", boxes, scores, **attrs)
+
+
+@ops.register(
+    "NonMaxSuppressionV5",
+    "T, T, const int32, const T, const T, const T -> "
+    "selected_indices: int32, selected_scores: T, valid_outputs: int32",
+    reads_values=True,
+)
+def suppress_softly(
+    boxes: Tensor, scores: Tensor, *limits: Array, pad_to_max_output_size: bool = False
+) -> tuple[Tensor | int, ...]:
+    attrs = {**_limits(*limits[:3]), "soft_nms_sigma": limits[3].item()}
+    kept = run_many("NonMaxSuppressionV5", boxes, scores, **attrs)
+    count = kept[0].shape[0]
+    missing = attrs["max_output_size"] - count if pad_to_max_output_size else 0
+    return (*(run("PadV2", each, paddings=[(0, missing)]) for each in kept), count)

@@ -1,0 +1,1 @@
+"""Serving one model to many callers."""

@@ -1,0 +1,45 @@
+"""Merging requests whose rows are independent into one call."""
+
+import numpy as np
+
+from kernelry_graph.pool.requests import Arrays, Request
+
+
+def _rows(request: Request) -> int:
+    """The first size that the request's feeds share, scalars aside; 0 if there is none."""
+    sizes = {len(value) for value in request.feeds.values() if value.ndim}
+    return sizes.pop() if len(sizes) == 1 else 0
+
+
+def joins(batch: list[Request], request: Request, *, max_rows: int) -> bool:
+    """Say whether a request differs from those of a batch only in its rows, and fits."""
+    first = batch[0]
+    if not (max_rows and _rows(first) and _rows(request)) or request.lost_workers:
+        return False
+    if first.outputs != request.outputs or first.feeds.keys() != request.feeds.keys():
+        return False
+    return sum(map(_rows, [*batch, request])) <= max_rows and all(
+        value.ndim == first.feeds[name].ndim
+        and value.shape[1:] == first.feeds[name].shape[1:]
+        and (value.ndim > 0 or value == first.feeds[name])
+        for name, value in request.feeds.items()
+    )
+
+
+def merge(batch: list[Request]) -> Arrays:
+    """Return the feeds of a whole batch."""
+    return {
+        name: np.concatenate([request.feeds[name] for request in batch]) if value.ndim else value
+        for name, value in batch[0].feeds.items()
+    }
+
+
+def split(batch: list[Request], results: Arrays) -> list[Arrays] | None:
+    """Return each request's rows, or None if an output doesn't have one row for each fed row."""
+    ends = np.cumsum([_rows(request) for request in batch])
+    if any(value.shape[:1] != (ends[-1],) for value in results.values()):
+        return None
+    return [
+        {name: value[start:end].copy() for name, value in results.items()}
+        for start, end in zip([0, *ends[:-1]], ends, strict=True)
+    ]
