@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING
 
 import kernelry as kr
@@ -14,15 +15,14 @@ if TYPE_CHECKING:
 
 KERNELRY_API = 1
 
-_FAMILIES = "activation", "attention", "cache", "dropout", "embedding", "loss", "normalization"
-
 
 @kr.hookimpl
 def kernelry_register(registry: kr.Registry) -> None:
     """Import the modules that declare the kernels."""
-    for layer in "kernels", "cpu":
-        for family in (*_FAMILIES, "update"):
-            importlib.import_module(f"kernelry_nn.{layer}.{family}")
+    for layer in "kernels", "cpu", "portable":
+        package = importlib.import_module(f"kernelry_nn.{layer}")
+        for module in pkgutil.iter_modules(package.__path__):
+            importlib.import_module(f"{package.__name__}.{module.name}")
 
 
 @kr.hookimpl

@@ -50,8 +50,7 @@ def MatMulGelu(
     return kr.Inferred(output, cast={"weight": x.dtype, "bias": x.dtype})
 
 
-def gate(xp: ModuleType, x: Number, approximate: bool) -> Number:
-    """What Gelu multiplies `x` by, in the namespace `xp`: `kr` or the kernel language."""
+def _gate(xp: ModuleType, x: Number, approximate: bool) -> Number:
     if approximate:
         x = xp.clip(x, -SATURATED, SATURATED)
         result: Number = xp.sigmoid(x * (LINEAR + CUBIC * x * x))
@@ -60,9 +59,15 @@ def gate(xp: ModuleType, x: Number, approximate: bool) -> Number:
     return result
 
 
+def value(xp: ModuleType, x: Number, approximate: bool) -> Number:
+    """Gelu in the namespace `xp`: `kr` or the kernel language."""
+    result: Number = xp.maximum(x, -SATURATED) * _gate(xp, x, approximate)
+    return result
+
+
 def slope(xp: ModuleType, x: Number, approximate: bool) -> Number:
     """The derivative of Gelu, in the namespace `xp`."""
-    opened = gate(xp, x, approximate)
+    opened = _gate(xp, x, approximate)
     x = xp.clip(x, -SATURATED, SATURATED)
     if approximate:
         density = opened * (1 - opened) * (LINEAR + 3 * CUBIC * x * x)
@@ -74,8 +79,7 @@ def slope(xp: ModuleType, x: Number, approximate: bool) -> Number:
 
 @kr.composite(Gelu)
 def _gelu(call: kr.KernelCall, x: kr.Tensor) -> kr.Tensor:
-    wide = widen(x)
-    return cast(wide * gate(kr, wide, **call.attrs), x.dtype)
+    return cast(value(kr, widen(x), **call.attrs), x.dtype)
 
 
 @kr.composite(GeluGrad)

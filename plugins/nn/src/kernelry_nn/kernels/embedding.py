@@ -8,7 +8,14 @@ from numpy.typing import NDArray
 
 import kernelry as kr
 from kernelry_nn.kernels.calls import run
-from kernelry_nn.kernels.checks import cast, require, require_floats, require_shape, widen
+from kernelry_nn.kernels.checks import (
+    cast,
+    require,
+    require_floats,
+    require_shape,
+    wide_dtype,
+    widen,
+)
 
 
 @kr.spec
@@ -74,18 +81,22 @@ def RotaryEmbedding(
     return kr.Inferred(x, attrs={"heads": heads})
 
 
-def rotary_frequencies(call: kr.KernelCall) -> NDArray[np.float32]:
+def rotary_frequencies(call: kr.KernelCall) -> NDArray[Any]:
     """The angle for each position of each pair. Made on the host, so every backend agrees."""
     half = call.output.shape[3] // 2
-    frequencies = np.power(float(call.attrs["base"]), -np.arange(half) / half).astype(np.float32)
-    return -frequencies if call.attrs["inverse"] else frequencies
+    frequencies = np.power(float(call.attrs["base"]), -np.arange(half) / half)
+    return np.asarray(
+        -frequencies if call.attrs["inverse"] else frequencies, wide_dtype(call.output.dtype)
+    )
 
 
 @kr.composite(RotaryEmbedding)
 def _rotary_embedding(call: kr.KernelCall, x: kr.Tensor, offset: kr.Tensor | None) -> kr.Tensor:
     heads, half = call.attrs["heads"], x.shape[3] // 2
     positions = kr.arange(x.shape[1]) if offset is None else kr.arange(x.shape[1]) + offset
-    angles = cast(positions, kr.float32)[:, None, None] * kr.asarray(rotary_frequencies(call))
+    angles = cast(positions, wide_dtype(x.dtype))[:, None, None] * kr.asarray(
+        rotary_frequencies(call)
+    )
     cos, sin = kr.cos(angles), kr.sin(angles)
     first, second = widen(x[:, :, :heads, :half]), widen(x[:, :, :heads, half:])
     turned = kr.concat([first * cos - second * sin, second * cos + first * sin], axis=3)

@@ -1,12 +1,12 @@
 """GELU, as elementwise kernels that `kr.jit` fuses into the products beside them."""
 
 import kernelry_portable as kp
-from kernelry_nn.kernels.activation import Gelu, GeluGrad, gate, slope
+from kernelry_nn.kernels.activation import Gelu, GeluGrad, slope, value
 
 
 @kp.elementwise(Gelu)
 def gelu(x: kp.Value, *, approximate: bool) -> kp.Value:
-    return x * gate(kp, x, approximate)
+    return value(kp, x, approximate)
 
 
 @kp.elementwise(GeluGrad)
