@@ -29,6 +29,7 @@ class OpenCLBackend(kp.ShaderBackend):
     """
 
     buffer_kind = "opencl"
+    compiles_in_parallel = True
     self_test = "kernel void run(global int *result) { result[0] = NUMBER; }"
 
     def __init__(

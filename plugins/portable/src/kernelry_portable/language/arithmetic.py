@@ -220,6 +220,9 @@ def convert(a: Node, dtype: DType) -> Node:
         return invert(equal(a, like(a, 0)))
     if dtype == FLOAT16:
         return _round_to_half(convert(a, FLOAT32))
+    if dtype.itemsize < 4 and a.dtype == FLOAT32:
+        low, high = (integers.constant(bound) for bound in RANGES[dtype])
+        return integers.extreme("min", integers.extreme("max", convert(a, INT32), low), high)
     if dtype.itemsize < 4:
         return _wrap_narrow(convert(a, INT32), dtype)
     if a.dtype == BOOL:

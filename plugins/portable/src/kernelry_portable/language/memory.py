@@ -118,7 +118,7 @@ class Input(Shaped):
 
     def read4(self, index: Value, mask: Value | None) -> tuple[Value, ...]:
         """Return four elements from an aligned flat index, and zeros where `mask` is false."""
-        vector = self._load("load4", _quad(index), mask)
+        vector = self._load("load4", quad_of(index), mask)
         lanes = (current().pure("lane", self.memory.word, vector, detail=k) for k in range(LANES))
         return tuple(map(self._decode, lanes))
 
@@ -187,7 +187,7 @@ class Output(Input):
         # A target that can round to half does so as it stores.
         if self.dtype != FLOAT16 or "round_to_half" not in builder.natives:
             values = [new.astype(self.dtype).astype(self.memory.word) for new in values]
-        op, place = ("store", index) if len(values) == 1 else ("store4", _quad(index))
+        op, place = ("store", index) if len(values) == 1 else ("store4", quad_of(index))
         if self.size:
             builder.append(op, None, place.node, *(new.node for new in values), detail=self.memory)
 
@@ -205,7 +205,8 @@ class Output(Input):
         return self.update(op, self._flatten(index), value(operand, self.dtype))
 
 
-def _quad(index: Value) -> Value:
+def quad_of(index: Value) -> Value:
+    """Return a quarter of an index that is a multiple of 4."""
     if integers.common_factor(index.node) % LANES == 0 and not integers.may_wrap(index.node):
         return index // LANES
     return Value(current().pure("quad", INT32, index.node))

@@ -10,7 +10,7 @@ from kernelry_portable.language.ir import Memory
 from kernelry_portable.language.logic import where
 from kernelry_portable.language.memory import Input, Output
 from kernelry_portable.language.values import Value
-from kernelry_portable.planning.passes import Argument, Array, Slot, Target
+from kernelry_portable.planning.passes import Array, Slot, Target
 
 
 class Window(NamedTuple):
@@ -94,17 +94,6 @@ class Access:
         self._written = written
         self._packed = packed
         self._memories: dict[Slot, list[Memory]] = {}
-
-    def arguments(self, arguments: Sequence[Argument]) -> list[Input | list[Input] | None]:
-        """Return what a body is given for the arguments of its pass."""
-        return [
-            None
-            if argument is None
-            else self.input(argument)
-            if isinstance(argument, Array)
-            else [self.input(array) for array in argument]
-            for argument in arguments
-        ]
 
     def input(self, array: Array) -> Input:
         if array.slot in self._packed:

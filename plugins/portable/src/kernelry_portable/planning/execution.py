@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from kernelry_portable.evaluator import garbage, run_program
 from kernelry_portable.planning.lowering import Lowered
 from kernelry_portable.planning.passes import Pass, Slot
-from kernelry_portable.planning.scheduling import print_launch, share_scratch
+from kernelry_portable.planning.scheduling import place_slots, print_launch
 from kernelry_portable.runtime import Buffer, ShaderBackend, Step
 
 
@@ -58,16 +58,14 @@ def prepare_on_device(
         for launch in planned.launches
     ]
     fresh = [slot for slot in planned.outputs if slot not in planned.inputs]
-    numbers: dict[Any, Buffer | int] = {slot: k for k, slot in enumerate([*planned.inputs, *fresh])}
-    for slot in (slot for task in tasks for slot in task.slots):
-        if isinstance(slot, Slot) and slot.table is not None:
-            numbers[slot] = backend.table(slot.table)
-    scratch, scratch_sizes = share_scratch(tasks, numbers, backend)
-    kept = len(planned.inputs) + len(fresh)
-    numbers |= {slot: kept + number for slot, number in scratch.items()}
+    given = [*planned.inputs, *fresh]
+    places, scratch_sizes = place_slots(tasks, given, backend)
     sizes = [*(backend.stored_bytes(slot.meta) for slot in fresh), *scratch_sizes]
-    steps = [Step(task.launch, tuple(numbers[slot] for slot in task.slots)) for task in tasks]
-    results: list[Any] = [numbers[slot] for slot in planned.outputs]
+    steps = [
+        Step(launch, tuple(places[each] if isinstance(each, Slot) else each for each in slots))
+        for launch, slots in tasks
+    ]
+    results = [given.index(slot) for slot in planned.outputs]
 
     if len(steps) == len(sizes) == len(fresh) == 1 and not several:
         launch, (*reads, written) = steps[0]
@@ -76,14 +74,12 @@ def prepare_on_device(
             return _single_launch(backend, launch, sizes[0], order)
 
     def run(*inputs: Buffer) -> Any:
-        buffers = list(inputs)
+        buffers = [*inputs, *backend.allocate_all(sizes)]
         first_released = len(inputs)
         try:
-            for size in sizes:
-                buffers.append(backend.allocate(size))
             for launch, entries in steps:
                 launch(*[buffers[entry] if type(entry) is int else entry for entry in entries])
-            first_released = kept
+            first_released = len(given)
         finally:
             for buffer in buffers[first_released:]:
                 backend.release(buffer)

@@ -38,7 +38,7 @@ def lower(work: Pass, target: Target) -> list[Lowered]:
     Raises:
         Declined: If the device cannot run it.
     """
-    if all(array.size == 0 for array in work.outputs) or 0 in work.groups:
+    if work.is_empty:
         return []
     largest = max(array.size for array in (*work.inputs, *work.outputs))
     if largest > _MOST_ELEMENTS:

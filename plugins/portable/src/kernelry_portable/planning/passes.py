@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
@@ -52,6 +52,22 @@ class Array(Shaped):
 Argument: TypeAlias = Array | Sequence[Array] | None
 
 
+T = TypeVar("T")
+
+
+def map_arguments(
+    change: Callable[[Array], T], arguments: Sequence[Argument]
+) -> list[T | list[T] | None]:
+    """Apply `change` to each array among the arguments of a pass."""
+
+    def changed(argument: Argument) -> T | list[T] | None:
+        if isinstance(argument, Array):
+            return change(argument)
+        return None if argument is None else [change(array) for array in argument]
+
+    return [changed(argument) for argument in arguments]
+
+
 @dataclass(eq=False)
 class Pass:
     """One body over some arrays. It is a map if `threads` is None.
@@ -70,6 +86,10 @@ class Pass:
     threads: int | None = None
     specialize: bool = False
     updated: Sequence[Slot] = field(default_factory=tuple)
+
+    @property
+    def is_empty(self) -> bool:
+        return all(array.size == 0 for array in self.outputs) or 0 in self.groups
 
     @property
     def inputs(self) -> Iterator[Array]:

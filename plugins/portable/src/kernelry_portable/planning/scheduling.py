@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,27 +97,26 @@ def _byte_range(memory: Memory, target: Target) -> ByteRange | None:
     return ByteRange(first * itemsize, -(-memory.size * itemsize // 16) * 16)
 
 
-def share_scratch(
-    tasks: Sequence[Task], placed: Iterable[Slot], backend: ShaderBackend
-) -> tuple[Mapping[Slot, int], list[int]]:
-    """Number the buffers of the slots that are not `placed`; those that never overlap share one.
+def place_slots(
+    tasks: Sequence[Task], given: Sequence[Slot], backend: ShaderBackend
+) -> tuple[dict[Slot, Buffer | int], list[int]]:
+    """Give each slot a buffer. Temporaries that are never needed at the same time share one.
 
     Returns:
-        The number of each slot's buffer, and the bytes of each buffer.
+        For each slot the buffer of its table, or a number that counts through `given` and then
+        through the scratch buffers; and the bytes of each scratch buffer.
     """
-    skipped = set(placed)
-    needs = [
-        [s for s in dict.fromkeys(task.slots) if isinstance(s, Slot) and s not in skipped]
-        for task in tasks
-    ]
+    places: dict[Slot, Buffer | int] = {slot: number for number, slot in enumerate(given)}
+    needs = [[s for s in dict.fromkeys(task.slots) if isinstance(s, Slot)] for task in tasks]
     last_use = {slot: step for step, slots in enumerate(needs) for slot in slots}
+    places |= {slot: backend.table(slot.table) for slot in last_use if slot.table is not None}
     numbers: dict[Slot, int] = {}
     sizes: list[int] = []
     free: list[int] = []
     for step, slots in enumerate(needs):
-        for slot in (slot for slot in slots if slot not in numbers):
+        for slot in (slot for slot in slots if slot not in places):
             nbytes = backend.stored_bytes(slot.meta)
-            # A much larger buffer is better kept for a tensor of its own size.
+            # A buffer of a very different size is better kept for a tensor like its last one.
             fitting = [n for n in free if nbytes <= 2 * sizes[n] and sizes[n] <= 4 * nbytes + 4096]
             if fitting:
                 number = min(fitting, key=lambda n: (sizes[n] < nbytes, abs(sizes[n] - nbytes)))
@@ -126,6 +125,6 @@ def share_scratch(
             else:
                 number = len(sizes)
                 sizes.append(nbytes)
-            numbers[slot] = number
-        free += [numbers[slot] for slot in slots if last_use[slot] == step]
-    return numbers, sizes
+            numbers[slot], places[slot] = number, len(given) + number
+        free += [numbers[slot] for slot in slots if slot in numbers and last_use[slot] == step]
+    return places, sizes

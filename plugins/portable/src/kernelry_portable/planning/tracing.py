@@ -14,7 +14,7 @@ from kernelry_portable.language.ir import LANES, Program
 from kernelry_portable.language.marks import dynamic
 from kernelry_portable.language.values import Value, value
 from kernelry_portable.planning.access import Access
-from kernelry_portable.planning.passes import Array, Pass, Slot, Target
+from kernelry_portable.planning.passes import Array, Pass, Slot, Target, map_arguments
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class Tracer:
             access = self._access(work.outputs)
             group = Group(work.groups, work.threads)
             outputs = map(access.output, work.outputs)
-            result = work.body(group, *access.arguments(work.arguments), *outputs, **work.keywords)
+            result = work.body(
+                group, *map_arguments(access.input, work.arguments), *outputs, **work.keywords
+            )
             if result is not None:
                 raise mistake(
                     "a group kernel writes its outputs and returns nothing", _return_line(work.body)
@@ -58,7 +60,7 @@ class Tracer:
         count = len(elements) // lanes
         with self._builder(vectorize=lanes > 1).active() as builder:
             access = self._access(outputs)
-            arguments = access.arguments(self.work.arguments)
+            arguments = map_arguments(access.input, self.work.arguments)
             first = launch_id("index", count) * lanes
             if elements.start:
                 first = first + dynamic(elements.start)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import concurrent.futures
 import contextlib
 import ctypes
 import os
@@ -72,6 +73,8 @@ class ShaderBackend(kr.Backend):
 
     self_test: ClassVar[str]
     """A shader that stores the integer `NUMBER` in its only binding, `result`."""
+    compiles_in_parallel: ClassVar[bool] = False
+    """Whether several threads may be in `compile_shader` at once."""
 
     def __init__(
         self,
@@ -191,6 +194,33 @@ class ShaderBackend(kr.Backend):
         """Let a kernel that has a `bind(call)` of its own supply its prepared closure."""
         bind_itself: Callable[..., Callable[..., Any]] | None = getattr(kernel_func, "bind", None)
         return bind_itself(call) if bind_itself else super().bind(kernel_func, call)
+
+    def compile(self, record: kr.Record) -> kr.Program:
+        """Fuse a record's portable kernels, plan its memory and bind its launches."""
+        from kernelry_portable.fusion.compiler import compile_record  # It builds on this class.
+
+        return compile_record(record, self)
+
+    def precompile(self, shaders: Iterable[Shader]) -> None:
+        """Compile shaders that `program` is about to be asked for, at once if the driver can."""
+        missing = [shader for shader in dict.fromkeys(shaders) if shader not in self._programs]
+        if self.compiles_in_parallel and len(missing) > 1:
+            self.check_usable()
+            with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+                programs = list(pool.map(self.compile_shader, missing))
+            with self.lock:
+                self._programs.update(zip(missing, programs, strict=True))
+
+    def allocate_all(self, sizes: Iterable[int]) -> list[Buffer]:
+        """Return a buffer for each number of bytes, or none at all."""
+        buffers: list[Buffer] = []
+        try:
+            buffers.extend(map(self.allocate, sizes))
+        except BaseException:
+            for buffer in buffers:
+                self.release(buffer)
+            raise
+        return buffers
 
     def table(self, array: Array) -> Buffer:
         """Return a buffer of these elements that lasts as long as the backend, outside the pool."""

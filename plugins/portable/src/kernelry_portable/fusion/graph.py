@@ -1,0 +1,167 @@
+"""A record as one list of stages over slots: passes, which can fuse, and finished launches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import kernelry as kr
+from kernelry_portable.fusion.profiles import Profile, profile
+from kernelry_portable.kernel_function import PortableKernel
+from kernelry_portable.language.ir import INT32
+from kernelry_portable.planning.passes import Array, Pass, Slot, Target, map_arguments
+from kernelry_portable.planning.plan import copy_element
+from kernelry_portable.planning.scheduling import Task
+from kernelry_portable.runtime import Buffer, Launches, ShaderBackend
+
+
+@dataclass(eq=False)
+class Stage:
+    """A pass with its profile, or tasks that are opaque to fusion.
+
+    Attributes:
+        reads: The slots that it binds and does not create.
+        writes: The slots that it creates or updates.
+    """
+
+    reads: set[Slot]
+    writes: list[Slot]
+    work: Pass | None = None
+    profile: Profile | None = None
+    tasks: Sequence[Task] = ()
+
+
+@dataclass
+class Graph:
+    """Stages in the order in which they were recorded.
+
+    Attributes:
+        constants: The value of each one-element slot that is known now.
+        updated: The slots that some stage changes in place.
+    """
+
+    inputs: list[Slot]
+    outputs: list[Slot] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+    constants: dict[Slot, Any] = field(default_factory=dict)
+    updated: set[Slot] = field(default_factory=set)
+
+
+def read_record(record: kr.Record, backend: ShaderBackend, target: Target) -> Graph:
+    """Return the stages of a record."""
+    return _Reader(record, backend, target).read()
+
+
+class _Reader:
+    def __init__(self, record: kr.Record, backend: ShaderBackend, target: Target) -> None:
+        self.record, self.backend, self.target = record, backend, target
+        self.slots = {value: _slot_for(record.metas[value]) for value in record.inputs}
+        self.graph = Graph(list(self.slots.values()))
+        self.profiles: dict[Pass, Profile] = {}
+        self.last_use = {value: n for n, step in enumerate(record.steps) for value in step.inputs}
+        protected = [*record.outputs, *(v for v in record.inputs if v not in record.donated)]
+        self.last_use |= dict.fromkeys(protected, len(record.steps))
+
+    def read(self) -> Graph:
+        for value, array in self.record.constants.items():
+            if array.size == 1:
+                self.graph.constants[self.slots[value]] = array.item()
+        for position, step in enumerate(self.record.steps):
+            outputs = self.add_step(step, self.inputs_of(step, position))
+            self.slots.update(zip(step.outputs, outputs, strict=True))
+        self.graph.outputs = [self.slots[value] for value in self.record.outputs]
+        return self.graph
+
+    def inputs_of(self, step: kr.Step, position: int) -> list[Slot]:
+        inputs = [self.slots[value] for value in step.inputs]
+        # The engine cannot know which values share a slot because a plan returned its input.
+        for value, _ in step.donations:
+            slot = self.slots[value]
+            sharers = (other for other, each in self.slots.items() if each is slot)
+            if inputs.count(slot) > 1 or any(self.last_use.get(v, 0) > position for v in sharers):
+                inputs[step.inputs.index(value)] = self.add_copy(slot)
+        return inputs
+
+    def add_step(self, step: kr.Step, inputs: list[Slot]) -> list[Slot]:
+        kernel, call = step.kernel_func, step.call
+        if call.spec.view:
+            return inputs[:1]
+        if kernel is None:
+            return [self.add_copy(inputs[0])]
+        outputs = [_slot_for(meta) for meta in call.outputs]
+        if not any(slot.size for slot in outputs):
+            return outputs
+        if isinstance(kernel, PortableKernel):
+            planned = kernel.planned(call)
+            renamed = _Renaming(zip(planned.inputs, inputs, strict=True))
+            for work in planned.passes:
+                self.add_pass(work, renamed)
+            return [renamed[slot] for slot in planned.outputs]
+        slots = [*inputs, *outputs]
+        if hasattr(kernel, "plan"):
+            launches: Launches = kernel.plan(call)
+            slots += [Slot(INT32, -(-nbytes // 4)) for nbytes in launches.scratch_bytes]
+            tasks = [
+                Task(launch, [slots[each] if isinstance(each, int) else each for each in buffers])
+                for launch, buffers in launches.steps
+            ]
+        else:
+            tasks = [Task(functools.partial(_run_unplanned, self.backend, step), slots)]
+        overwritten = [inputs[step.inputs.index(value)] for value, _ in step.donations]
+        self.graph.updated.update(overwritten)
+        self.graph.stages.append(Stage(set(inputs), [*outputs, *overwritten], tasks=tasks))
+        return outputs
+
+    def add_copy(self, slot: Slot) -> Slot:
+        source, result = Array.fresh(slot.meta), Array.fresh(slot.meta)
+        renamed = _Renaming({source.slot: slot})
+        self.add_pass(Pass("Copy", copy_element, [source], {}, [result]), renamed)
+        return renamed[result.slot]
+
+    def add_pass(self, original: Pass, renamed: _Renaming) -> None:
+        if original.is_empty:
+            return
+        if original not in self.profiles:
+            self.profiles[original] = profile(original, self.target)
+        work = replace(
+            original,
+            arguments=map_arguments(renamed.array, original.arguments),
+            outputs=[renamed.array(array) for array in original.outputs],
+            updated=[renamed[slot] for slot in original.updated],
+            specialize=True,
+        )
+        self.graph.updated.update(work.updated)
+        reads = {*(array.slot for array in work.inputs), *work.updated}
+        writes = [array.slot for array in work.outputs]
+        self.graph.stages.append(
+            Stage(reads, writes, work, self.profiles[original].renamed(renamed))
+        )
+
+
+class _Renaming(dict[Slot, Slot]):
+    """Gives each use of a plan slots of its own."""
+
+    def __missing__(self, slot: Slot) -> Slot:
+        return self.setdefault(slot, replace(slot))
+
+    def array(self, array: Array) -> Array:
+        return Array(array.shape, self[array.slot])
+
+
+def _slot_for(meta: kr.Meta) -> Slot:
+    return Slot(meta.dtype, meta.size)
+
+
+def _run_unplanned(backend: ShaderBackend, step: kr.Step, *buffers: Buffer) -> None:
+    """Run a kernel that allocates for itself, and move its results to their planned buffers."""
+    assert step.run is not None
+    inputs, planned = buffers[: len(step.inputs)], buffers[len(step.inputs) :]
+    returned = step.run(*inputs)
+    results = returned if step.call.several else [returned]
+    for result, place, meta in zip(results, planned, step.call.outputs, strict=True):
+        if meta.size:
+            backend.copy_words(result, place, -(-backend.stored_bytes(meta) // 4))
+    for result in set(results).difference(inputs):
+        backend.release(result)

@@ -1,0 +1,187 @@
+"""Decides which passes share a launch.
+
+A map without loops can join a neighbour in two ways. *Inlined*, it is computed wherever a later
+pass reads it, and never stored. As a *tail*, it is computed where an earlier pass stores the
+element of the same index, and that store goes if nothing else needs it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from kernelry_portable.fusion.graph import Graph, Stage
+from kernelry_portable.fusion.profiles import Profile
+from kernelry_portable.planning.passes import Slot, Target
+
+# In instructions: what storing an element and loading it again costs, and what a launch costs.
+_ROUND_TRIP = 30
+_LAUNCH = 1 << 20
+# So few instructions hide behind the loads of any pass, however often they are repeated.
+_NEGLIGIBLE = 6
+# Compilers slow down on long programs, and tracing recurses once for each inlined pass.
+_LONGEST_INLINED = 400
+_LONGEST_ADDITION = 6000
+_DEEPEST = 40
+
+
+@dataclass(eq=False)
+class Kernel:
+    """One launch: a stage and its tails.
+
+    Attributes:
+        anchors: The outputs of the first stage that its tails start from.
+    """
+
+    stages: list[Stage]
+    anchors: set[Slot] = field(default_factory=set)
+    added_cost: int = 0
+
+    @property
+    def writes(self) -> list[Slot]:
+        return [slot for stage in self.stages for slot in stage.writes]
+
+
+class Grouping:
+    """The kernels of a graph, in order.
+
+    Attributes:
+        inlined: For each slot that is never stored, the stage that computes it.
+    """
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.inlined: dict[Slot, Stage] = {}
+        self.kernels: list[Kernel] = []
+        self._graph, self._target = graph, target
+        self._kept = {*graph.outputs, *graph.updated}
+        self._readers: dict[Slot, dict[Stage, None]] = defaultdict(dict)
+        self._positions = {stage: position for position, stage in enumerate(graph.stages)}
+        self._updates: dict[Slot, list[int]] = defaultdict(list)
+        self._depths: dict[Stage, int] = defaultdict(int)
+        stages = self._live_stages()
+        self._form_kernels([stage for stage in stages if not self._try_inlining(stage)])
+
+    def stored(self, stages: list[Stage]) -> list[Slot]:
+        """Return the slots that a launch of these stages must write to memory."""
+        return [
+            slot
+            for stage in stages
+            for slot in stage.writes
+            if slot in self._kept or any(reader not in stages for reader in self._readers[slot])
+        ]
+
+    def _live_stages(self) -> list[Stage]:
+        needed, live = set(self._kept), []
+        for stage in reversed(self._graph.stages):
+            if not needed.intersection(stage.writes):
+                continue
+            if stage.profile is not None:
+                for slot in self._graph.constants.keys() & stage.profile.reads.keys():
+                    del stage.profile.reads[slot]
+                stage.reads = {*stage.profile.reads, *(stage.work.updated if stage.work else ())}
+            live.append(stage)
+            needed |= stage.reads
+            for slot in stage.reads:
+                self._readers[slot][stage] = None
+            for slot in self._graph.updated.intersection(stage.writes):
+                self._updates[slot].append(self._positions[stage])
+        return live[::-1]
+
+    def _try_inlining(self, stage: Stage) -> bool:
+        slot, producer = stage.writes[0], _plain_map(stage)
+        if producer is None or len(stage.writes) > 1 or slot in self._kept:
+            return False
+        if producer.cost > _LONGEST_INLINED or self._depths[stage] >= _DEEPEST:
+            return False
+        readers = self._readers[slot]
+        if len(readers) > 1:
+            # Each reader repeats the work, so it must load no more than the result would take.
+            traffic = sum(
+                self._bytes(source, use.elements) for source, use in producer.reads.items()
+            )
+            if traffic > 1.1 * self._bytes(slot, slot.size) or producer.cost > _ROUND_TRIP:
+                return False
+        profiles = {reader: self._absorb(reader, stage, producer) for reader in readers}
+        if None in profiles.values():
+            return False
+        for source in stage.reads:
+            del self._readers[source][stage]
+            self._readers[source] |= readers
+        for reader, profile in profiles.items():
+            reader.profile, reader.reads = profile, (reader.reads - {slot}) | stage.reads
+            self._depths[reader] = max(self._depths[reader], self._depths[stage] + 1)
+        self.inlined[slot] = stage
+        return True
+
+    def _absorb(self, reader: Stage, stage: Stage, producer: Profile) -> Profile | None:
+        """Return the profile of `reader` with `stage` inlined, if that is right and pays."""
+        slot = stage.writes[0]
+        if reader.profile is None:
+            return None
+        start, end = self._positions[stage], self._positions[reader]
+        if any(start < when <= end for source in stage.reads for when in self._updates[source]):
+            return None
+        usage = reader.profile.reads[slot]
+        if reader.profile.has_loops and producer.reads:
+            # A loop that reads each element many times is tuned for plain loads.
+            pays = usage.elements <= 2 * slot.size or usage.elements * producer.cost <= _LAUNCH
+        else:
+            repeated = (usage.elements - slot.size) * (producer.cost - _NEGLIGIBLE)
+            pays = usage.elements <= slot.size or repeated <= _ROUND_TRIP * slot.size + _LAUNCH
+        joined = reader.profile.with_inlined(slot, producer)
+        fits = self._fits({*joined.reads, *reader.writes}, reader.writes)
+        return (
+            joined if pays and fits and usage.sites * producer.cost <= _LONGEST_ADDITION else None
+        )
+
+    def _form_kernels(self, stages: list[Stage]) -> None:
+        last_writer: dict[Slot, int] = {}
+        for stage in stages:
+            # Joining the last kernel that it depends on leaves everything else that it needs done.
+            latest = max((last_writer.get(slot, -1) for slot in stage.reads), default=-1)
+            if latest < 0 or not self._try_tail(self.kernels[latest], stage):
+                latest = len(self.kernels)
+                self.kernels.append(Kernel([stage]))
+            last_writer |= dict.fromkeys(stage.writes, latest)
+
+    def _try_tail(self, kernel: Kernel, stage: Stage) -> bool:
+        head, tail = kernel.stages[0], _plain_map(stage)
+        if tail is None or head.work is None or head.profile is None:
+            return False
+        taken = stage.reads.intersection(kernel.writes)
+        anchors = kernel.anchors | taken.intersection(head.writes)
+        if not all(tail.reads[slot].is_aligned for slot in taken):
+            return False
+        if not anchors <= head.profile.store_sites.keys() or (
+            head.work.threads and len(anchors) > 1
+        ):
+            return False
+        added = kernel.added_cost + tail.cost * max(head.profile.store_sites[s] for s in anchors)
+        if added > (_LONGEST_ADDITION if head.work.threads else _LONGEST_INLINED):
+            return False
+        stages = [*kernel.stages, stage]
+        stored = self.stored(stages)
+        if head.work.threads:
+            stored = [*{*stored, *set(head.writes) - anchors}]
+        loaded = {slot for each in stages for slot in each.reads}.difference(kernel.writes)
+        if not self._fits({*loaded, *stored}, stored):
+            return False
+        kernel.stages, kernel.anchors, kernel.added_cost = stages, anchors, added
+        return True
+
+    def _fits(self, bound: Iterable[Slot], written: Iterable[Slot]) -> bool:
+        def windows(slots: Iterable[Slot]) -> int:
+            return sum(-(-slot.size // self._target.window(slot.dtype)) for slot in slots)
+
+        limits = self._target.limits
+        return windows(bound) <= limits.bindings and windows(written) <= limits.outputs
+
+    def _bytes(self, slot: Slot, elements: float) -> float:
+        return min(slot.size, elements) * self._target.itemsize(slot.dtype)
+
+
+def _plain_map(stage: Stage) -> Profile | None:
+    """Return the profile of a stage if it is a map without loops."""
+    is_map = stage.work is not None and stage.work.threads is None
+    return stage.profile if is_map and stage.profile and not stage.profile.has_loops else None
