@@ -51,7 +51,8 @@ class OpenCLBackend(kp.ShaderBackend):
         self.driver_version = (chosen.platform.version, chosen.name, chosen.driver_version)
         # OpenCL otherwise allows 2.5 ulp in a division, so that 6 / 3 need not be 2.
         exact = chosen.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self.build_options = ("-cl-fp32-correctly-rounded-divide-sqrt",) if exact else ()
+        # Some compilers count their warnings aloud on the terminal, unless told "-w".
+        self.build_options = ("-w", "-cl-fp32-correctly-rounded-divide-sqrt") if exact else ("-w",)
         self._plain_queue = self.queue
         self._profiling_queue: cl.CommandQueue | None = None
         self._timed_launches: list[tuple[str, cl.Event]] = []

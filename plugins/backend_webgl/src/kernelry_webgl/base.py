@@ -19,7 +19,8 @@ Words = np.ndarray[Any, Any]
 
 # Making a context current costs as much as dozens of launches, so they wait in a list and a whole
 # batch runs at once. Leaving the context current instead would lock other threads out of it.
-_BATCH_COMMANDS = 96
+# Batches start small, so that the device gets going, and grow while the host runs ahead.
+_FIRST_BATCH, _LARGEST_BATCH = 32, 512
 _QUEUED_WRITE_BYTES = 64 << 10
 _REMEMBERED_SCALARS = 4096
 
@@ -43,6 +44,7 @@ class GLBackend(kp.ShaderBackend):
         self.context, listing, index = open_context(self.gl_version, device)
         self.gl = self.context.gl
         self._commands: deque[tuple[str, Callable[..., None], tuple[Any, ...]]] = deque()
+        self._batch_size = _FIRST_BATCH
         self._scalar_blocks: dict[bytes, moderngl.Buffer] = {}
         with self.context.current():
             self._query = self.gl.query(time=True)
@@ -64,6 +66,10 @@ class GLBackend(kp.ShaderBackend):
     def write_now(self, buffer: kp.Buffer, data: Words) -> None:
         """Do a `write`. The context is current."""
 
+    @abstractmethod
+    def read_now(self, buffer: kp.Buffer, data: Words) -> None:
+        """Do a `read`. The context is current."""
+
     @contextlib.contextmanager
     def current(self, action: str = "run a call") -> Iterator[moderngl.Context]:
         """Make the context current, with queued commands issued, and raise GL's errors after."""
@@ -84,8 +90,9 @@ class GLBackend(kp.ShaderBackend):
 
         def enqueue(*arguments: Any) -> None:
             commands.append((name, command, arguments))
-            if len(commands) >= _BATCH_COMMANDS:
+            if len(commands) >= self._batch_size:
                 self.flush()
+                self._batch_size = min(2 * self._batch_size, _LARGEST_BATCH)
 
         return enqueue
 
@@ -152,6 +159,11 @@ class GLBackend(kp.ShaderBackend):
             with self.current("write a buffer"):
                 self.write_now(buffer, data)
 
+    def read(self, buffer: kp.Buffer, data: Words) -> None:
+        with self.current("read a buffer"):
+            self.read_now(buffer, data)
+        self._batch_size = _FIRST_BATCH
+
     def destroy_buffers(self, buffers: list[kp.Buffer]) -> None:
         with self.current("free buffers"):
             for buffer in buffers:
@@ -170,6 +182,7 @@ class GLBackend(kp.ShaderBackend):
     def synchronize(self) -> None:
         with self.current("finish its work") as gl:
             gl.finish()
+        self._batch_size = _FIRST_BATCH
 
     def close_device(self) -> None:
         self._commands.clear()

@@ -78,19 +78,18 @@ class OpenGLBackend(GLBackend):
         self.gl.memory_barrier(_BEFORE_TRANSFERS)
         buffer.handle.write(data)
 
-    def read(self, buffer: kp.Buffer, data: Words) -> None:
+    def read_now(self, buffer: kp.Buffer, data: Words) -> None:
         # A driver may move a buffer that the host has mapped into host memory, for good.
-        with self.current("read a buffer") as gl:
-            needed = min(data.nbytes, _STAGING_BYTES)
-            if self._staging is None or self._staging.size < needed:
-                if self._staging is not None:
-                    self._staging.release()
-                self._staging = gl.buffer(reserve=1 << (needed - 1).bit_length(), dynamic=True)
-            target = data.view(np.uint8)
-            for offset in range(0, data.nbytes, _STAGING_BYTES):
-                part = target[offset : offset + _STAGING_BYTES]
-                self._copy_now(buffer.handle, self._staging, part.nbytes, offset)
-                self._staging.read_into(part, part.nbytes)
+        needed = min(data.nbytes, _STAGING_BYTES)
+        if self._staging is None or self._staging.size < needed:
+            if self._staging is not None:
+                self._staging.release()
+            self._staging = self.gl.buffer(reserve=1 << (needed - 1).bit_length(), dynamic=True)
+        target = data.view(np.uint8)
+        for offset in range(0, data.nbytes, _STAGING_BYTES):
+            part = target[offset : offset + _STAGING_BYTES]
+            self._copy_now(buffer.handle, self._staging, part.nbytes, offset)
+            self._staging.read_into(part, part.nbytes)
 
     def copy_words(self, source: kp.Buffer, target: kp.Buffer, count: int) -> None:
         self.deferred("", self._copy_now)(source.handle, target.handle, 4 * count, 0)

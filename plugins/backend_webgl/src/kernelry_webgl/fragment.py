@@ -130,11 +130,10 @@ class WebGLBackend(GLBackend):
         for part, viewport in self._rectangles(data):
             buffer.handle.write(part, viewport)
 
-    def read(self, buffer: kp.Buffer, data: Words) -> None:
+    def read_now(self, buffer: kp.Buffer, data: Words) -> None:
         # `Texture.read` gives garbage on OpenGL ES, and WebGL has nothing like it.
-        with self.current("read a buffer"):
-            for part, viewport in self._rectangles(data):
-                self.framebuffer((buffer.handle,)).read_into(part, viewport, 1, dtype="u4")
+        for part, viewport in self._rectangles(data):
+            self.framebuffer((buffer.handle,)).read_into(part, viewport, 1, dtype="u4")
 
     def _rectangles(self, data: Words) -> list[tuple[Words, tuple[int, int, int, int]]]:
         """Split words into the whole rows and the rest, each with its texels."""
@@ -186,7 +185,7 @@ class FragmentProgram(kp.Program):
             if "GL_ARB_ES3_compatibility" not in gl.extensions:
                 # macOS takes no ES shaders, but nearly all of their language is GLSL 3.30 too.
                 sources = [source.replace("#version 300 es", "#version 330") for source in sources]
-            program: Any = gl.program(*sources)
+            program: Any = gl.program(sources[0], sources[1])
             for unit, index in enumerate(self._inputs):
                 # The compiler removes a sampler that goes unused.
                 if sampler := program.get(shader.bindings[index].name, None):

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 State = tuple[int | None, ...]
 """The arguments of the call that makes a context current. The context is the last."""
@@ -16,13 +17,16 @@ _EGL_DRAW, _EGL_READ = 0x3059, 0x305A
 
 
 class WindowSystem:
-    """The functions of one library: a setter, and a getter for each of its arguments."""
+    """The functions of one library: a setter, and a getter for each of its arguments.
+
+    A getter is given as its name, followed by any arguments of its own.
+    """
 
     def __init__(
         self,
         library: ctypes.CDLL,
         setter: str,
-        getters: Sequence[tuple[str, *tuple[int, ...]]],
+        getters: Sequence[tuple[Any, ...]],
         *,
         has_display: bool = False,
     ) -> None:

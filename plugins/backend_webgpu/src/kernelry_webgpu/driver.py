@@ -7,6 +7,8 @@ and why only this module knows them.
 
 import contextlib
 import functools
+import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,8 +58,22 @@ def list_adapters() -> list[Any]:
     # context while it looks. This raises if the user's code has started wgpu already.
     with contextlib.suppress(RuntimeError):
         set_instance_extras(backends=["Primary"])
-    adapters = wgpu.gpu.enumerate_adapters_sync()
+    with _quiet_search_for_wayland():
+        adapters = wgpu.gpu.enumerate_adapters_sync()
     return [adapter for adapter in adapters if "GL" not in adapter.info["backend_type"]]
+
+
+@contextlib.contextmanager
+def _quiet_search_for_wayland() -> Iterator[None]:
+    # Mesa looks for a compositor, and prints an error where this is unset, as in most containers.
+    if sys.platform != "linux" or "XDG_RUNTIME_DIR" in os.environ:
+        yield
+        return
+    os.environ["XDG_RUNTIME_DIR"] = os.devnull
+    try:
+        yield
+    finally:
+        os.environ.pop("XDG_RUNTIME_DIR", None)
 
 
 def create_trusted_module(device: Any, source: str) -> Any:

@@ -1,0 +1,86 @@
+"""Choosing among a kernel's variants by timing the few that an estimate ranks best."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import kernelry as kr
+from kernelry_portable.runtime.backend import ShaderBackend
+from kernelry_portable.runtime.cache import DiskCache
+from kernelry_portable.runtime.interface import Buffer, Launches
+
+Choice = TypeVar("Choice")
+
+# Each trial may cost a compilation, which a kernel this short never earns back.
+LEAST_SECONDS_TO_TUNE = 1e-3
+MOST_TRIALS = 3
+CLOSE_ENOUGH = 1.25
+SECONDS_A_LAUNCH = 3e-6
+BYTES_A_SECOND_A_UNIT = 2e10
+
+_choices = DiskCache("autotune")
+
+
+def autotune(
+    backend: kr.Backend,
+    key: object,
+    choices: Iterable[Choice],
+    estimate: Callable[[Choice], float],
+    measure: Callable[[Choice], float],
+) -> list[Choice]:
+    """Rank `choices` by their estimated seconds, with the one that measures fastest in front.
+
+    The winner is kept on disk under the device and the `repr` of `key` and of the choices. Nothing
+    is measured for short kernels, on a software device, or with `KERNELRY_AUTOTUNE=0`.
+    """
+    ranked = sorted(choices, key=estimate)
+    best = estimate(ranked[0]) if ranked else 0.0
+    rivals = [each for each in ranked[:MOST_TRIALS] if estimate(each) <= best * CLOSE_ENOUGH]
+    switched_off = os.environ.get("KERNELRY_AUTOTUNE") == "0"
+    if switched_off or backend.emulated or best < LEAST_SECONDS_TO_TUNE or len(rivals) < 2:
+        return ranked
+    entry = repr((kr.__version__, backend.buffer_kind, backend.device_name, key, rivals))
+    stored = _choices.load(entry)
+    winner = next((each for each in rivals if repr(each).encode() == stored), None)
+    if winner is None:
+        try:
+            winner = min(rivals, key=measure)
+        except kr.OutOfMemoryError:
+            return ranked
+        _choices.store(entry, repr(winner).encode())
+    return [winner, *(each for each in ranked if each is not winner)]
+
+
+def time_launches(backend: ShaderBackend, launches: Launches, metas: Sequence[kr.Meta]) -> float:
+    """The seconds that launches take on scratch buffers for these inputs and outputs."""
+    buffers: list[Buffer] = []
+    try:
+        for nbytes in (*map(backend.stored_bytes, metas), *launches.scratch_bytes):
+            buffers.append(backend.allocate(nbytes))
+        run, samples = backend.sequence(launches.steps), []
+        for repeats in (1, 5, 5):
+            backend.synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                run(*buffers)
+            backend.synchronize()
+            samples.append((time.perf_counter() - start) / repeats)
+        return min(samples)
+    finally:
+        for buffer in buffers:
+            backend.release(buffer)
+
+
+def split_counts(inner: int, *, least_part: int) -> list[int]:
+    """The numbers of parts worth considering for a sum of `inner` terms."""
+    counts = {*range(1, 17), *(math.ceil(16 * 1.15**step) for step in range(30))}
+    return sorted(count for count in counts if count == 1 or inner >= count * least_part)
+
+
+def split_seconds(results: int, splits: int, compute_units: int) -> float:
+    """An estimate of what it costs to write that many float32 partial sums and add them up."""
+    if splits == 1:
+        return 0.0
+    return SECONDS_A_LAUNCH + 8 * results * splits / (BYTES_A_SECOND_A_UNIT * compute_units)
