@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from kernelry_conformance.case_files import CaseFileError
     from kernelry_conformance.draws import Draw
     from kernelry_conformance.kit import Cases, Kit, installed_kit
-    from kernelry_conformance.plan import Settings
     from kernelry_conformance.results import BackendResult, Failure, KernelResult, Report
     from kernelry_conformance.runner import conform
+    from kernelry_conformance.settings import Settings
 
 __all__ = [
     "BackendResult",
@@ -28,7 +28,7 @@ __all__ = [
     "installed_kit",
 ]
 
-_MODULES = ("draws", "kit", "results", "case_files", "plan", "runner")
+_MODULES = ("draws", "kit", "results", "case_files", "settings", "runner")
 
 
 def __getattr__(name: str) -> Any:

@@ -72,7 +72,11 @@ class Gradients:
 
 @dataclass(frozen=True)
 class Case:
-    """A call and its result. With `outputs` None, the call must be refused."""
+    """A call and its result.
+
+    With `outputs` None the call must be refused, unless a backend is named as the `oracle`,
+    whose result or refusal is then the one expected.
+    """
 
     kernel: str
     inputs: Inputs[Array]
@@ -80,6 +84,7 @@ class Case:
     outputs: Sequence[Array] | None
     tolerances: Tolerances = field(default_factory=lambda: VALUES)
     gradients: Gradients | None = None
+    oracle: str | None = None
 
     def __str__(self) -> str:
         inputs = [

@@ -20,7 +20,7 @@ from kernelry_conformance.draws import Array, DType
 FORMAT_VERSION = 1
 _SUFFIXES = (".jsonl", ".ndjson")
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-_JSON_NAMES = {dict: "an object", list: "a list", str: "a string"}
+_JSON_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
 class CaseFileError(kr.KernelryError, ValueError):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, cast
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,20 +29,39 @@ _POISON_BYTE = 0x5A
 
 def check_case(backend: kr.Backend, case: Case, fallback_fails: bool) -> Outcome:
     """Check a case's values, gradients, inputs and memory, and say how its kernel ran."""
-    arrays = [*case.inputs.leaves().values(), *(case.outputs or [])]
-    foreign = not all(backend.has_dtype(array.dtype) for array in arrays)
     try:
-        if case.outputs is None:
-            _check_refusal(case)
-            return Outcome("refused")
-        status, detail = _resolve(case)
-        strict = fallback_fails and not foreign
-        if status == "unsupported" or (strict and status == "fallback"):
-            return Outcome("failed" if fallback_fails else status, detail, foreign)
-        _without_leaks(backend, lambda: _check_call(backend, case, "error" if strict else "allow"))
+        return _judge(backend, _ask_oracle(case) if case.oracle else case, fallback_fails)
     except Exception as error:
-        return Outcome("failed", describe_error(error), foreign)
+        if case.oracle and isinstance(error, kr.LimitError | kr.OutOfMemoryError):
+            return Outcome("refused")
+        return Outcome("failed", describe_error(error))
+
+
+def _judge(backend: kr.Backend, case: Case, fallback_fails: bool) -> Outcome:
+    if case.outputs is None:
+        _check_refusal(case)
+        return Outcome("refused")
+    arrays = [*case.inputs.leaves().values(), *case.outputs]
+    foreign = not all(backend.has_dtype(array.dtype) for array in arrays)
+    status, detail = _resolve(case)
+    strict = fallback_fails and not foreign
+    if status == "unsupported" or (strict and status == "fallback"):
+        return Outcome("failed" if fallback_fails else status, detail, foreign)
+    _without_leaks(backend, lambda: _check_call(backend, case, "error" if strict else "allow"))
     return Outcome(status, detail, foreign)
+
+
+def _ask_oracle(case: Case) -> Case:
+    assert case.oracle is not None
+    try:
+        with kr.use_backend(case.oracle):
+            outputs = [output.numpy() for output in _run(case, _upload(case.inputs))]
+    except _REFUSALS:
+        return case
+    except Exception as error:
+        error.add_note(f"on {case.oracle}")
+        raise
+    return replace(case, outputs=outputs)
 
 
 def describe_error(error: BaseException) -> str:
@@ -66,7 +86,7 @@ def _run(case: Case, tensors: Inputs[kr.Tensor]) -> tuple[kr.Tensor, ...]:
 def _resolve(case: Case) -> tuple[Status, str]:
     with kr.fallback("allow"):
         explanation = kr.explain(case.kernel, _upload(case.inputs).tree, case.attrs)
-    status = cast("Status", explanation.kind)
+    status = explanation.kind
     return status, str(explanation) if status in ("fallback", "unsupported") else ""
 
 

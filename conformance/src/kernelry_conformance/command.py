@@ -29,6 +29,9 @@ def conform(
     quick: Annotated[
         bool, typer.Option("--quick", help="A few cases a kernel, with first gradients.")
     ] = False,
+    fuzz: Annotated[
+        int, typer.Option(metavar="N", help="Check N random calls of each kernel against cpu.")
+    ] = 0,
     seed: Annotated[int, typer.Option(help="Seeds the inputs.")] = 0,
     option: Annotated[
         list[str] | None,
@@ -59,8 +62,9 @@ def conform(
     """Check backends against independent references. Exits with 1 on any failure."""
     # Every `kernelry` command imports this module, so the kit itself is imported late.
     from kernelry_conformance.page import render_page
-    from kernelry_conformance.plan import Plan, Settings, parse_options
+    from kernelry_conformance.plan import Plan
     from kernelry_conformance.progress import run_with_progress
+    from kernelry_conformance.settings import Settings, parse_options
     from kernelry_conformance.summary import summarise
 
     settings = Settings(
@@ -68,6 +72,7 @@ def conform(
         cases=cases,
         case=case,
         quick=quick,
+        fuzz=fuzz,
         seed=seed,
         options=parse_options(option or []),
         known_failures=known_failure or (),

@@ -18,18 +18,25 @@ from kernelry_conformance.draws import Array, Draw, DType
 from kernelry_conformance.kit import Recipe, Reference
 
 
-def draw_case(
-    kernel: str, recipe: Recipe, dtype: DType, random: np.random.Generator, order: int
-) -> Case:
-    """The recipe in one dtype, with its derivatives up to `order` where it has them."""
+def draw_inputs(
+    kernel: str, recipe: Recipe, dtype: DType, random: np.random.Generator
+) -> Inputs[Array]:
+    """The recipe's inputs in one dtype, under the names that the kernel's spec gives them."""
     names = [each.name for each in kr.get_spec(kernel).inputs]
     if len(recipe.inputs) > len(names):
         raise kr.InvalidArgumentError(
             f"a case gives {len(recipe.inputs)} inputs, but those of {kernel} are {names}"
         )
-    inputs = Inputs[Any](dict(zip(names, recipe.inputs, strict=False))).map(
+    return Inputs[Any](dict(zip(names, recipe.inputs, strict=False))).map(
         lambda _, leaf: leaf.sample(random, dtype) if isinstance(leaf, Draw) else np.asarray(leaf)
     )
+
+
+def draw_case(
+    kernel: str, recipe: Recipe, dtype: DType, order: int, random: np.random.Generator
+) -> Case:
+    """The recipe in one dtype, with its derivatives up to `order` where it has them."""
+    inputs = draw_inputs(kernel, recipe, dtype, random)
     if recipe.reference is None:
         return Case(kernel, inputs, recipe.attrs, None)
     # References meet NaN and overflow on purpose.

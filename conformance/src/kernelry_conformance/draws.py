@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,7 +80,7 @@ def indices(*shape: int, below: int, low: int = 0) -> Draw:
     return Draw(lambda random, _: random.integers(low, below, shape), np.dtype(np.int32))
 
 
-def values(numbers: ArrayLike) -> Draw:
+def values(numbers: ArrayLike | Sequence[Any]) -> Draw:
     """These very numbers, in each of the case's dtypes."""
     return Draw(lambda _, __: numbers)
 

@@ -9,8 +9,9 @@ from typing import Any
 import pytest
 
 import kernelry as kr
-from kernelry_conformance.plan import Plan, Settings, parse_options
+from kernelry_conformance.plan import Plan
 from kernelry_conformance.runner import Runner
+from kernelry_conformance.settings import Settings, parse_options
 
 _VERDICT = "something-ran-on-the-backend"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any
@@ -15,7 +15,7 @@ from kernelry.dtypes import dtype_name
 from kernelry_conformance.case import Case
 from kernelry_conformance.checking import describe_error
 from kernelry_conformance.kit import Kit
-from kernelry_conformance.plan import Plan, Planned, Settings
+from kernelry_conformance.plan import Plan, Planned
 from kernelry_conformance.results import (
     STATUSES,
     BackendResult,
@@ -25,6 +25,7 @@ from kernelry_conformance.results import (
     Report,
 )
 from kernelry_conformance.session import Device
+from kernelry_conformance.settings import Settings
 from kernelry_conformance.worker import InProcess, Worker, WorkerError, pack_registrations
 
 Progress = Callable[[str, KernelResult], object]
@@ -42,7 +43,7 @@ def conform(*backends: str, kit: Kit | None = None, **settings: Any) -> Report:
     return run_plan(Plan(Settings(**settings), kit), backends)
 
 
-def run_plan(plan: Plan, backends: Any, progress: Progress | None = None) -> Report:
+def run_plan(plan: Plan, backends: Sequence[str], progress: Progress | None = None) -> Report:
     """Run a plan on each backend, telling `progress(backend, result)` of each finished kernel."""
     registered = [config.name for config in kr.backends()]
     if unknown := [name for name in backends if name not in registered]:
@@ -191,9 +192,9 @@ def _summarise(result: KernelResult, outcomes: list[Outcome]) -> None:
     ran = [outcome for outcome in outcomes if outcome.status != "refused"]
     deciding = [each for each in ran if not each.foreign or each.status == "failed"] or ran
     if deciding:
-        furthest = max(deciding, key=lambda outcome: STATUSES.index(outcome.status))
-        result.status = furthest.status
-        result.note = "" if result.failures else furthest.detail
+        details = {outcome.status: outcome.detail for outcome in deciding}
+        result.status = next(status for status in reversed(STATUSES) if status in details)
+        result.note = "" if result.failures else details[result.status]
         result.may_fall_back |= all(outcome.foreign for outcome in ran)
     elif outcomes:
         result.status, result.note = "native", "only refusals were tested"

@@ -28,8 +28,10 @@ class Session:
         self._name, self._options = name, options
         if options:
             kr.set_backend(name, **options)
-        with kr.use_backend(name):
-            self._backend: kr.Backend = kr.find_backend(name)
+        backend = kr.find_backend(name)
+        if backend is None:
+            raise kr.RegistryError(f"no backend is named {name!r}; `kernelry backends` lists them")
+        self._backend = backend
         self._backend.poison(True)
 
     def device(self) -> Device:

@@ -19,7 +19,7 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import IO, Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 import kernelry as kr
 from kernelry_conformance.session import Session
@@ -114,7 +114,7 @@ class _Process:
     def ask(self, message: Any, timeout: float) -> Any:
         self.send(message)
         try:
-            answer = self._answers.get(timeout=timeout)
+            answer = self._answers.get(timeout=min(timeout, threading.TIMEOUT_MAX))
         except queue.Empty:
             raise WorkerError(
                 f"it hung: no answer in {timeout:g} s (--timeout sets the limit)"
@@ -162,6 +162,7 @@ def serve() -> None:
     # What kernels and drivers print must not land among the answers.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     session = None
+    answer: tuple[bool, Any]
     while True:
         try:
             request = pickle.load(sys.stdin.buffer)

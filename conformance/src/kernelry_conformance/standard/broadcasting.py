@@ -46,7 +46,6 @@ class _Operation(NamedTuple):
     left: Callable[..., Draw] = normal
     right: Callable[..., Draw] = normal
     exact: bool = False
-    gradient: bool = True
 
 
 _SHIFT = partial(uniform, high=8)
@@ -99,7 +98,7 @@ def _every_pair(draw: Draw) -> tuple[Draw, Draw]:
 
 def _add_operation(kit: Kit, name: str, operation: _Operation) -> Cases:
     left, right, dtypes = operation.left, operation.right, operation.dtypes
-    cases = kit.kernel(name, operation.reference, dtypes=dtypes, gradient=operation.gradient)
+    cases = kit.kernel(name, operation.reference, dtypes=dtypes)
     if operation.exact:
         cases = cases.using(tolerance=kit.EXACT)
     cases.add(left(3, 5), right(3, 5))
@@ -118,7 +117,7 @@ def _add_operation(kit: Kit, name: str, operation: _Operation) -> Cases:
 def _add_next_after(kit: Kit) -> None:
     # The neighbour depends on the dtype, so this reference cannot work in float64 alone.
     def neighbour(dtype: str, a: Array, b: Array) -> Array:
-        return np.nextafter(a.astype(dtype), b.astype(dtype))
+        return np.asarray(np.nextafter(a.astype(dtype), b.astype(dtype)))
 
     for dtype in kit.FLOATS:
         cases = kit.kernel("NextAfter", partial(neighbour, dtype), tolerance=kit.EXACT)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from kernelry_conformance.draws import Array, extremes, normal
-from kernelry_conformance.kit import Cases, Kit, Options
+from kernelry_conformance.kit import Cases, Kit, Options, Reference
 from kernelry_conformance.standard.epilogue import ACTIVATIONS, fused
 from kernelry_conformance.standard.sizes import FLOAT32, TUNED_FLOATS
 from kernelry_conformance.standard.windows import (
@@ -107,11 +107,10 @@ class _Convolution(NamedTuple):
 
 
 def _add_convolution(kit: Kit, names: Sequence[str], rank: int, depthwise: bool) -> None:
+    references: list[Reference] = [_forward, _backward_input, _backward_filter]
     forward, backward_input, backward_filter = (
         kit.kernel(name, partial(reference, depthwise))
-        for name, reference in zip(
-            names, (_forward, _backward_input, _backward_filter), strict=True
-        )
+        for name, reference in zip(names, references, strict=True)
     )
     kernels = _Convolution(forward, backward_input, backward_filter, depthwise)
     for place, (size, window, attrs) in enumerate(GEOMETRIES[rank]):

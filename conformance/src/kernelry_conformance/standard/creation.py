@@ -25,7 +25,7 @@ def _range(start: float, stop: float, step: float = 1, dtype: str = "float32") -
 def _one_hot(
     positions: Array, depth: int, on_value: Any = 1, off_value: Any = 0, dtype: str = "int32"
 ) -> Array:
-    return np.where(positions[..., None] == np.arange(depth), on_value, off_value).astype(dtype)
+    return np.array(np.where(positions[..., None] == np.arange(depth), on_value, off_value), dtype)
 
 
 def _keep_diagonals(x: Array, lowest: float = -np.inf, highest: float = np.inf) -> Array:

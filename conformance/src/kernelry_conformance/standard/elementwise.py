@@ -125,7 +125,7 @@ def _add_function(kit: Kit, name: str, function: _Function) -> None:
 
 
 def _whole_turns(x: Array) -> Array:
-    return x + 2 * np.pi * (np.arange(x.size) % 7 - 3)
+    return np.asarray(x + 2 * np.pi * (np.arange(x.size) % 7 - 3))
 
 
 def _step(x: Array, alpha: float = 0.0) -> Array:

@@ -4,6 +4,7 @@ An index out of range, a negative one too, reads 0, and a write to it is dropped
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def _gather(x: Array, positions: Array, axis: int = 0, batch_dims: int = 0) -> A
     axis %= x.ndim
     batch = batch_dims + positions.ndim if batch_dims < 0 else batch_dims
     result = np.zeros(x.shape[:axis] + positions.shape[batch:] + x.shape[axis + 1 :], x.dtype)
-    between = (slice(None),) * (axis - batch)
+    between: tuple[Any, ...] = (slice(None),) * (axis - batch)
     for place, (index,) in _inside(positions[..., None], [x.shape[axis]]):
         result[*place[:batch], *between, *place[batch:]] = x[*place[:batch], *between, index]
     return result

@@ -28,7 +28,7 @@ _LOPSIDED = [
     (128, 2048, 128),
     (33, 17, 65),
 ]
-_EQUATIONS = {
+_EQUATIONS: dict[str, list[tuple[int, ...]]] = {
     "ij,jk->ik": [(3, 4), (4, 5)],
     "bij,bkj->bki": [(2, 3, 4), (2, 5, 4)],
     "ij->ji": [(3, 4)],

@@ -1,11 +1,21 @@
 """Softmax, batch normalisation and local response normalisation."""
 
+from typing import Any
+
 import numpy as np
 
 from kernelry_conformance.draws import Array, extremes, normal, uniform, values
 from kernelry_conformance.kit import Kit
 from kernelry_conformance.standard.reduction import LONG
 from kernelry_conformance.standard.sizes import EVERY_RANK, FLOAT32, INT32, TUNED_FLOATS
+
+_RESPONSES: list[tuple[tuple[int, ...], dict[str, Any]]] = [
+    ((1, 2, 2, 6), {"depth_radius": 2, "bias": 2.0, "alpha": 0.3, "beta": 0.75}),
+    ((2, 3), {}),
+    ((4,), {"depth_radius": 0, "beta": 1.0}),
+    ((1, 1, 2, 65), {"depth_radius": 3}),
+    ((0, 2, 2, 3), {}),
+]
 
 
 def _log_softmax(logits: Array, axis: int = -1) -> Array:
@@ -69,9 +79,8 @@ def _add_softmaxes(kit: Kit) -> None:
         cases.using(gradient=False, quick=True).add(far)
         cases.using(gradient=False).add(extremes(30, 3))
         # The probabilities of a long row are far below the usual absolute tolerance.
-        long = cases.using(gradient=False, tolerance={"float32": (2e-4, 1e-9)})
-        if name == "LogSoftmax":
-            long = cases.using(gradient=False)
+        tight = {"float32": (2e-4, 1e-9), "float16": (3e-3, 1e-4)} if name == "Softmax" else {}
+        long = cases.using(gradient=False, tolerance=tight)
         for place, (shape, axis) in enumerate(LONG):
             chosen = long.using(dtypes=TUNED_FLOATS, quick=place == 1)
             chosen.add(normal(*shape, scale=3), **{attribute: axis})
@@ -93,15 +102,7 @@ def add_cases(kit: Kit) -> None:
     norm.refuses(normal(2, 4), None, None, normal(3), variance)
 
     forward, backward = kit.kernel("LRN", _lrn), kit.kernel("LRNGrad", _lrn_backward)
-    for place, (shape, attrs) in enumerate(
-        [
-            ((1, 2, 2, 6), {"depth_radius": 2, "bias": 2.0, "alpha": 0.3, "beta": 0.75}),
-            ((2, 3), {}),
-            ((4,), {"depth_radius": 0, "beta": 1.0}),
-            ((1, 1, 2, 65), {"depth_radius": 3}),
-            ((0, 2, 2, 3), {}),
-        ]
-    ):
+    for place, (shape, attrs) in enumerate(_RESPONSES):
         dtypes = FLOAT32 if place else kit.FLOATS
         forward.using(dtypes=dtypes).add(normal(*shape), **attrs)
         # `y` must be the forward result, so it is fixed, and only `dy` is free to vary.

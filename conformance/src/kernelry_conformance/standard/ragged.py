@@ -47,7 +47,7 @@ def _to_tensor(
     row_partition_types: Sequence[str],
 ) -> Array:
     places: list[tuple[int, ...]] = []
-    longest = []
+    longest: list[int] = []
     for kind, partition in zip(row_partition_types, partitions, strict=True):
         if not longest:
             longest.append(int(partition) if kind == "FIRST_DIM_SIZE" else len(partition) - 1)

@@ -52,8 +52,8 @@ def _dense_bincount(
         if binary_output:
             result[row] = _bincount(x[row], size=size) > 0
         else:
-            weighted = weights is not None and weights.size > 0
-            result[row] = _bincount(x[row], weights[row] if weighted else None, size=size)
+            own = weights[row] if weights is not None and weights.size else None
+            result[row] = _bincount(x[row], own, size=size)
     return result
 
 
@@ -101,7 +101,7 @@ def _add_searches(kit: Kit) -> None:
         words = cases.using(dtypes=WORDS).add(normal(1025).then(np.sort), normal(3, 86))
         words.add(normal(0), normal(3)).add(normal(2, 1), normal(2, 0))
         cases.refuses(normal(2, 3), normal(3, 3))
-    cases = kit.kernel("SearchSorted", _search).refuses(normal(3), normal(3), side="middle")
+    kit.kernel("SearchSorted", _search).refuses(normal(3), normal(3), side="middle")
 
 
 def _add_counts(kit: Kit) -> None:

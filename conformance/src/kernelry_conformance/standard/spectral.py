@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from kernelry_conformance.draws import Array, normal, values
-from kernelry_conformance.kit import Kit
+from kernelry_conformance.kit import Kit, Reference
 from kernelry_conformance.standard.sizes import EMPTY, EVERY_RANK
 
 
@@ -16,7 +16,12 @@ def _fourier(sign: int, x: Array) -> Array:
 
 
 def add_cases(kit: Kit) -> None:
-    parts = {"Real": np.real, "Imag": np.imag, "ComplexAbs": np.abs, "Conj": np.conj}
+    parts: dict[str, Reference] = {
+        "Real": np.real,
+        "Imag": np.imag,
+        "ComplexAbs": np.abs,
+        "Conj": np.conj,
+    }
     for name, reference in parts.items():
         cases = kit.kernel(name, reference, dtypes=kit.COMPLEX, may_fall_back=True)
         for shape in [(3, 5), *EVERY_RANK, *EMPTY, (257,)]:
