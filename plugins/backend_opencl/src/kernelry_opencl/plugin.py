@@ -1,5 +1,7 @@
 """Registers the `opencl` backend."""
 
+import importlib
+
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_opencl.dialect import OPENCL
@@ -32,3 +34,4 @@ def kernelry_register(registry: kr.Registry) -> None:
 @kr.hookimpl
 def kernelry_dialects(dialects: dict[str, kp.Dialect]) -> None:
     dialects.update(opencl=OPENCL)
+    importlib.import_module("kernelry_opencl.tensor_cores")

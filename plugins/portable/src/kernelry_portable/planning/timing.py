@@ -1,7 +1,6 @@
 """Times launches on scratch buffers, for autotuning."""
 
 import contextlib
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,10 +9,7 @@ from kernelry_portable.planning.lowering import Lowered
 from kernelry_portable.planning.passes import Slot
 from kernelry_portable.planning.scheduling import print_launch
 from kernelry_portable.runtime import Buffer, ShaderBackend, Step
-
-# Long enough for the wait at the end not to count, and short enough to try many variants.
-_BATCH_SECONDS = 0.004
-_MOST_REPEATS = 100
+from kernelry_portable.runtime.autotuning import seconds_a_run
 
 
 def time_launches(launches: Sequence[Lowered], backend: ShaderBackend) -> float:
@@ -33,15 +29,4 @@ def time_launches(launches: Sequence[Lowered], backend: ShaderBackend) -> float:
             Step(each.prepare(backend).launch, tuple(buffers[slot] for slot in each.slots))
             for each in printed
         )
-
-        def batch(repeats: int) -> float:
-            backend.synchronize()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                run()
-            backend.synchronize()
-            return (time.perf_counter() - start) / repeats
-
-        batch(1)
-        repeats = min(_MOST_REPEATS, int(_BATCH_SECONDS / batch(1)) + 1)
-        return min(batch(repeats), batch(repeats))
+        return seconds_a_run(backend, run)

@@ -1,5 +1,11 @@
 """What shader backends share: buffers, programs, launches and their caches."""
 
+from kernelry_portable.runtime.autotuning import (
+    autotune,
+    split_counts,
+    split_seconds,
+    time_launches,
+)
 from kernelry_portable.runtime.backend import ShaderBackend
 from kernelry_portable.runtime.cache import DiskCache, cache_folder
 from kernelry_portable.runtime.devices import Device, DeviceKind, choose_device
@@ -39,9 +45,13 @@ __all__ = [
     "ShaderBackend",
     "ShaderFactory",
     "Step",
+    "autotune",
     "cache_folder",
     "choose_device",
     "compile_error",
     "shader_backend",
     "single_launch",
+    "split_counts",
+    "split_seconds",
+    "time_launches",
 ]

@@ -1,5 +1,6 @@
 """Choosing among a kernel's variants by timing the few that an estimate ranks best."""
 
+import functools
 import math
 import os
 import time
@@ -17,6 +18,9 @@ Choice = TypeVar("Choice")
 LEAST_SECONDS_TO_TUNE = 1e-3
 MOST_TRIALS = 3
 CLOSE_ENOUGH = 1.25
+# Long enough for the wait at the end not to count, and short enough to try many variants.
+SECONDS_A_BATCH = 0.004
+MOST_REPEATS = 100
 SECONDS_A_LAUNCH = 3e-6
 BYTES_A_SECOND_A_UNIT = 2e10
 
@@ -53,21 +57,29 @@ def autotune(
     return [winner, *(each for each in ranked if each is not winner)]
 
 
+def seconds_a_run(backend: kr.Backend, run: Callable[[], object]) -> float:
+    """The seconds that one run takes on the device, the best of two batches."""
+
+    def batch(repeats: int) -> float:
+        backend.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        backend.synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    batch(1)
+    repeats = min(MOST_REPEATS, int(SECONDS_A_BATCH / batch(1)) + 1)
+    return min(batch(repeats), batch(repeats))
+
+
 def time_launches(backend: ShaderBackend, launches: Launches, metas: Sequence[kr.Meta]) -> float:
     """The seconds that launches take on scratch buffers for these inputs and outputs."""
     buffers: list[Buffer] = []
     try:
         for nbytes in (*map(backend.stored_bytes, metas), *launches.scratch_bytes):
             buffers.append(backend.allocate(nbytes))
-        run, samples = backend.sequence(launches.steps), []
-        for repeats in (1, 5, 5):
-            backend.synchronize()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                run(*buffers)
-            backend.synchronize()
-            samples.append((time.perf_counter() - start) / repeats)
-        return min(samples)
+        return seconds_a_run(backend, functools.partial(backend.sequence(launches.steps), *buffers))
     finally:
         for buffer in buffers:
             backend.release(buffer)

@@ -1,0 +1,109 @@
+"""The kernel: which calls go to the tensor cores, and with which variant."""
+
+import contextlib
+import functools
+import math
+from typing import TYPE_CHECKING
+
+import kernelry as kr
+import kernelry_portable as kp
+from kernelry_opencl.tensor_cores.programs import Variant, variants_for
+from kernelry_opencl.tensor_cores.schedule import (
+    Problem,
+    checked_program,
+    forget_programs,
+    schedule,
+)
+
+if TYPE_CHECKING:
+    from kernelry_opencl.backend import OpenCLBackend
+
+_LEAST_SIDE = 8
+_MOST_ELEMENTS = 2**31 - 2**20
+# The rate of one multiprocessor in the fastest variant, and the fixed cost of a tile as inner steps.
+_PRODUCTS_A_SECOND = 2.4e12
+_TILE_OVERHEAD = 200
+
+
+def _problem(call: kr.KernelCall) -> Problem:
+    a, b, facts = call.inputs["a"], call.inputs["b"], call.facts
+    batch, rows = math.prod(facts.batch), facts.rows
+    a_batched, b_batched = (math.prod(x.shape[:-2]) > 1 for x in (a, b))
+    if not b_batched and not call.attrs["transpose_a"]:
+        batch, rows, a_batched = 1, batch * rows, False
+    transposes = call.attrs["transpose_a"], call.attrs["transpose_b"]
+    return Problem(
+        a.dtype, batch, rows, facts.inner, facts.columns, *transposes, a_batched, b_batched
+    )
+
+
+def _supports(call: kr.KernelCall) -> bool | str:
+    backend, dtype = call.backend, call.output.dtype
+    if dtype != kr.float16 and not (dtype == kr.float32 and backend.tf32):
+        return "tensor cores take float16, and float32 only with the option tf32=True"
+    if not variants_for(backend, dtype):
+        return "tensor cores need an NVIDIA GPU from Ampere on"
+    problem = _problem(call)
+    if min(problem.rows, problem.inner, problem.columns) < _LEAST_SIDE:
+        return "the matrices are too thin for tensor cores"
+    if [meta.size for meta in problem.metas[:2]] != [call.inputs[name].size for name in "ab"]:
+        return "the batch axes broadcast in part"
+    if (
+        problem.batch > backend.limits.groups[2]
+        or max(m.size for m in problem.metas) * 2 > _MOST_ELEMENTS
+    ):
+        return "the product is too large for one launch"
+    try:
+        _launches(call)
+    except kr.Declined as reason:
+        return str(reason)
+    return True
+
+
+def _launches(call: kr.KernelCall) -> kp.Launches:
+    if _launches not in call.cache:
+        call.cache[_launches] = _choose(call.backend, _problem(call))
+    launches: kp.Launches = call.cache[_launches]
+    return launches
+
+
+def _choose(backend: "OpenCLBackend", problem: Problem) -> kp.Launches:
+    def build(choice: tuple[Variant, int]) -> kp.Launches:
+        program = checked_program(backend, choice[0], problem, choice[1])
+        if isinstance(program, str):
+            raise kr.Declined(program)
+        return schedule(backend, program, problem, *choice)
+
+    def seconds(choice: tuple[Variant, int]) -> float:
+        try:
+            return kp.time_launches(backend, build(choice), problem.metas)
+        except kr.Declined:
+            return math.inf
+
+    estimate = functools.partial(_estimate, problem, backend.limits.compute_units)
+    splits = kp.split_counts(problem.inner, least_part=256)
+    each_at_its_best = (
+        min(((variant, count) for count in splits), key=estimate)
+        for variant in variants_for(backend, problem.dtype)
+    )
+    ranked = kp.autotune(backend, ("tensor cores", problem), each_at_its_best, estimate, seconds)
+    for choice in ranked[:-1]:
+        with contextlib.suppress(kr.Declined):
+            return build(choice)
+    return build(ranked[-1])
+
+
+def _estimate(problem: Problem, units: int, choice: tuple[Variant, int]) -> float:
+    variant, splits = choice
+    tiles = math.ceil(problem.rows / variant.rows) * math.ceil(problem.columns / variant.columns)
+    rounds = math.ceil(tiles * splits * problem.batch / units)
+    overhead = _TILE_OVERHEAD / min(rounds, variant.resident)
+    products = rounds * variant.rows * variant.columns * (problem.inner / splits + overhead)
+    adding = kp.split_seconds(problem.metas[2].size, splits, units)
+    return products / (_PRODUCTS_A_SECOND * variant.speed) + adding
+
+
+@kr.kernel("BatchMatMul", "opencl", supports=_supports, dispose=forget_programs)
+@kp.NativeKernel
+def tensor_core_product(call: kr.KernelCall) -> kp.Launches:
+    return _launches(call)

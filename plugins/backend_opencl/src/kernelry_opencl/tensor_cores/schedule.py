@@ -1,0 +1,146 @@
+"""The launches of one tensor-core product, and the check of a program before its first use."""
+
+import math
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+import kernelry as kr
+import kernelry_portable as kp
+from kernelry_opencl.tensor_cores.programs import (
+    PASS_THREADS,
+    Layout,
+    Variant,
+    build_product,
+    pass_shader,
+)
+
+if TYPE_CHECKING:
+    from kernelry_opencl.backend import OpenCLBackend
+
+_A, _B, _RESULT, _FIRST_SCRATCH = range(4)
+
+_checked: "weakref.WeakKeyDictionary[OpenCLBackend, dict[tuple[Variant, Layout], Any]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class Problem(NamedTuple):
+    """A product of `batch` pairs; an operand that is not `batched` serves them all."""
+
+    dtype: kr.DType
+    batch: int
+    rows: int
+    inner: int
+    columns: int
+    transpose_a: bool
+    transpose_b: bool
+    a_batched: bool
+    b_batched: bool
+
+    @property
+    def metas(self) -> list[kr.Meta]:
+        """Both operands as they are stored, and the result."""
+        a = (self.inner, self.rows) if self.transpose_a else (self.rows, self.inner)
+        b = (self.columns, self.inner) if self.transpose_b else (self.inner, self.columns)
+        shapes = [
+            (self.batch if self.a_batched else 1, *a),
+            (self.batch if self.b_batched else 1, *b),
+            (self.batch, self.rows, self.columns),
+        ]
+        return [kr.Meta(shape, self.dtype) for shape in shapes]
+
+    def layout(self, splits: int) -> Layout:
+        """The program that computes it in that many parts."""
+        half_result = self.dtype == kr.float16 and splits == 1
+        return Layout(self.dtype, not self.transpose_a, self.transpose_b, half_result)
+
+
+def schedule(
+    backend: "OpenCLBackend", program: kp.Program, problem: Problem, variant: Variant, splits: int
+) -> kp.Launches:
+    """Pad the operands whose lines are unaligned, multiply, and add up the splits."""
+    steps: list[kp.Step] = []
+    scratch: list[int] = []
+    dtype, (*stored, result) = problem.dtype, problem.metas
+
+    def add_pass(entry: str, scalars: tuple[int, ...], source: int, target: int) -> None:
+        grid = (math.ceil(scalars[-1] / PASS_THREADS),)
+        launch = backend.program(pass_shader(entry, dtype)).prepare(scalars, grid)
+        steps.append(kp.Step(launch, (source, target)))
+
+    def temporary(nbytes: int) -> int:
+        scratch.append(nbytes)
+        return _FIRST_SCRATCH + len(scratch) - 1
+
+    operands, pitches, batch_steps = [], [], []
+    for slot, ((count, lines, length), _) in zip((_A, _B), stored, strict=True):
+        pitch = length + -length % (16 // dtype.itemsize)
+        operands.append(
+            slot if pitch == length else temporary(count * lines * pitch * dtype.itemsize)
+        )
+        if pitch != length:
+            add_pass("pad", (length, pitch, count * lines * pitch), slot, operands[-1])
+        pitches.append(pitch)
+        batch_steps.append(lines * pitch if count > 1 else 0)
+    target = _RESULT if splits == 1 else temporary(splits * result.size * 4)
+    depth_steps = math.ceil(problem.inner * dtype.itemsize / 128 / splits)
+    tiles = math.ceil(problem.rows / variant.rows) * math.ceil(problem.columns / variant.columns)
+    scalars = (problem.rows, problem.inner, problem.columns, *pitches, *batch_steps, depth_steps)
+    steps.append(
+        kp.Step(program.prepare(scalars, (tiles, splits, problem.batch)), (*operands, target))
+    )
+    if splits > 1:
+        add_pass("add_up", (splits, result.size), target, _RESULT)
+    return kp.Launches(tuple(steps), tuple(scratch))
+
+
+def checked_program(
+    backend: "OpenCLBackend", variant: Variant, problem: Problem, splits: int
+) -> kp.Program | str:
+    """The program for a problem if it builds and gives right answers here; else why not."""
+    known, key = _checked.setdefault(backend, {}), (variant, problem.layout(splits))
+    if key not in known:
+        # Several tiles with ragged edges, and enough steps to go round the pipeline.
+        sample = problem._replace(
+            batch=1, rows=variant.rows + 24, inner=904, columns=variant.columns + 40
+        )
+        try:
+            known[key] = build_product(backend, *key)
+            if not _is_right(
+                backend, schedule(backend, known[key], sample, variant, min(splits, 2)), sample
+            ):
+                known[key] = f"{variant.instruction} gave a wrong result in its self-check"
+        except kr.OutOfMemoryError:
+            known.pop(key, None)
+            raise
+        except kr.BackendError as error:
+            known[key] = f"the driver refused {variant.instruction}: {error}"
+    found: kp.Program | str = known[key]
+    return found
+
+
+def forget_programs(backend: "OpenCLBackend") -> None:
+    """Let go of a backend's programs."""
+    _checked.pop(backend, None)
+
+
+def _is_right(backend: "OpenCLBackend", launches: kp.Launches, problem: Problem) -> bool:
+    random, metas = np.random.default_rng(0), problem.metas
+    # Small integers, whose products and sums every one of these formats holds exactly.
+    a, b = (random.integers(-1, 2, meta.shape).astype(np.float32) for meta in metas[:2])
+    expected = (a.mT if problem.transpose_a else a) @ (b.mT if problem.transpose_b else b)
+    buffers: list[kp.Buffer] = []
+    try:
+        for array in (a, b, np.full(expected.shape, np.nan)):
+            buffers.append(backend.upload(array.astype(problem.dtype)))
+        for nbytes in launches.scratch_bytes:
+            buffers.append(backend.allocate(nbytes))
+        backend.sequence(launches.steps)(*buffers)
+        return np.array_equal(
+            backend.download(buffers[_RESULT], metas[2]).ravel(), expected.ravel()
+        )
+    finally:
+        for buffer in buffers:
+            backend.release(buffer)

@@ -1,0 +1,110 @@
+// What both tensor-core products share: copying tiles in, and writing results out.
+//
+// Defined before this text: TILE_ROWS, TILE_COLUMNS, THREADS, STAGES, ELEMENT_BYTES,
+// A_INNER_MAJOR and B_INNER_MAJOR (whether the inner dimension is the contiguous one), and
+// HALF_RESULT.
+//
+// A tile lies in shared memory as lines of 128 bytes, whose 16-byte chunks are permuted by the
+// line's number. That is the 128-byte swizzle of wgmma, and it frees ldmatrix of bank conflicts.
+// An inner-major operand has one line for each of its rows. The other kind has square blocks with
+// one line for each inner index.
+
+#define DEPTH (128 / ELEMENT_BYTES)
+#define CHUNK (16 / ELEMENT_BYTES)
+#define A_BYTES (TILE_ROWS * 128)
+#define STAGE_BYTES ((TILE_ROWS + TILE_COLUMNS) * 128)
+#define SWIZZLED(line, chunk) ((line) * 128 + (((chunk) ^ ((line) & 7)) << 4))
+#define UNROLLED _Pragma("unroll")
+
+#define PARAMETERS \
+    __global const uchar *a, __global const uchar *b, __global uchar *result, \
+    int rows, int inner, int columns, int a_pitch, int b_pitch, int a_batch_step, \
+    int b_batch_step, int steps
+
+// Start copying `extent` rows from `outer_start` on, DEPTH deep. What lies outside becomes zero.
+inline void copy_tile(
+    uint target, __global const uchar *source, bool inner_major, int extent, int pitch,
+    int outer_start, int outer_size, int inner_start, int inner_size)
+{
+    const int first_line = get_local_id(0) / 8, chunk = get_local_id(0) % 8;
+    UNROLLED for (int more = 0; more < extent; more += THREADS / 8) {
+        const int outer = outer_start + (inner_major ? first_line + more : more / DEPTH * DEPTH + chunk * CHUNK);
+        const int along = inner_start + (inner_major ? chunk * CHUNK : first_line + more % DEPTH);
+        const uint element = inner_major ? (uint)outer * pitch + along : (uint)along * pitch + outer;
+        // With a size of 0 nothing is read, so the address may be anything.
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::
+            "r"(target + SWIZZLED(first_line, chunk) + more * 128),
+            "l"(source + (ulong)element * ELEMENT_BYTES),
+            "r"(outer < outer_size && along < inner_size ? 16 : 0));
+    }
+}
+
+// Groups are numbered down bands of eight tile rows, so that those that run together share
+// operands in the L2 cache.
+#define FIND_TILE \
+    __local uint4 memory[STAGES * STAGE_BYTES / 16] __attribute__((aligned(1024))); \
+    const uint shared_start = (uint)(size_t)memory; \
+    const int thread = get_local_id(0), lane = thread % 32; \
+    const uint band_groups = 8 * ((columns + TILE_COLUMNS - 1) / TILE_COLUMNS); \
+    const uint band = (uint)get_group_id(0) / band_groups, in_band = (uint)get_group_id(0) % band_groups; \
+    const uint band_rows = min(8u, (rows + TILE_ROWS - 1) / TILE_ROWS - band * 8); \
+    const int first_row = (band * 8 + in_band % band_rows) * TILE_ROWS; \
+    const int first_column = in_band / band_rows * TILE_COLUMNS; \
+    const int first_inner = get_group_id(1) * steps * DEPTH; \
+    a += get_group_id(2) * a_batch_step * ELEMENT_BYTES; \
+    b += get_group_id(2) * b_batch_step * ELEMENT_BYTES; \
+    result += (get_group_id(1) * get_num_groups(2) + get_group_id(2)) * rows * columns * (HALF_RESULT ? 2 : 4);
+
+#define COPY_STEP(step) \
+    if ((step) < steps) { \
+        const uint stage = shared_start + (uint)(step) % STAGES * STAGE_BYTES; \
+        const int start = first_inner + (step) * DEPTH; \
+        copy_tile(stage, a, A_INNER_MAJOR, TILE_ROWS, a_pitch, first_row, rows, start, inner); \
+        copy_tile(stage + A_BYTES, b, B_INNER_MAJOR, TILE_COLUMNS, b_pitch, first_column, columns, start, inner); \
+    } \
+    asm volatile("cp.async.commit_group;");
+
+// A thread holds its sums as pairs of neighbours: pair p is at PAIR_ROW(p), PAIR_COLUMN(p).
+#if HALF_RESULT
+// The pairs go through shared memory, from where whole 16-byte chunks are stored.
+#define LINE_WORDS (TILE_COLUMNS / 2 + 4)
+#define STORE_RESULTS(sums, pairs) \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    UNROLLED for (int p = 0; p < pairs; p++) { \
+        uint packed; \
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(sums[2 * p + 1]), "f"(sums[2 * p])); \
+        ((__local uint *)memory)[PAIR_ROW(p) * LINE_WORDS + PAIR_COLUMN(p) / 2] = packed; \
+    } \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    if (columns % 8 == 0) { \
+        UNROLLED for (int more = 0; more < TILE_ROWS * TILE_COLUMNS / 8; more += THREADS) { \
+            const int row = (thread + more) / (TILE_COLUMNS / 8), chunk = (thread + more) % (TILE_COLUMNS / 8); \
+            if (first_row + row < rows && first_column + chunk * 8 < columns) \
+                ((__global uint4 *)result)[((uint)(first_row + row) * columns + first_column) / 8 + chunk] = \
+                    memory[row * (LINE_WORDS / 4) + chunk]; \
+        } \
+    } else { \
+        for (int place = thread; place < TILE_ROWS * TILE_COLUMNS; place += THREADS) { \
+            const int row = place / TILE_COLUMNS, column = place % TILE_COLUMNS; \
+            if (first_row + row < rows && first_column + column < columns) \
+                ((__global ushort *)result)[(uint)(first_row + row) * columns + first_column + column] = \
+                    ((__local ushort *)memory)[row * LINE_WORDS * 2 + column]; \
+        } \
+    }
+#else
+#define STORE_RESULTS(sums, pairs) \
+    UNROLLED for (int p = 0; p < pairs; p++) { \
+        const int row = first_row + PAIR_ROW(p), column = first_column + PAIR_COLUMN(p); \
+        __global float *place = (__global float *)result + ((uint)row * columns + column); \
+        if (row < rows && column < columns) { \
+            if (columns % 2 == 0) { \
+                float2 both; \
+                both.x = sums[2 * p], both.y = sums[2 * p + 1]; \
+                *(__global float2 *)place = both; \
+            } else { \
+                place[0] = sums[2 * p]; \
+                if (column + 1 < columns) place[1] = sums[2 * p + 1]; \
+            } \
+        } \
+    }
+#endif

@@ -1,0 +1,154 @@
+"""Which kernel, tile and split compute a product on a device."""
+
+import dataclasses
+import functools
+import math
+
+import kernelry as kr
+import kernelry_portable as kp
+from kernelry_portable.kernels.staging import combine_runs
+from kernelry_portable.runtime.autotuning import autotune, split_counts, split_seconds
+from kernelry_portable.tuned import thin
+from kernelry_portable.tuned.operands import Product
+from kernelry_portable.tuned.tiled import Tile, tiled_product
+
+TILE_SPEEDS = {
+    Tile(128, 128, 16, 8, 8): 1.0,
+    Tile(128, 128, 8, 8, 8): 0.95,
+    Tile(128, 64, 16, 8, 8): 0.92,
+    Tile(64, 64, 16, 4, 8): 0.75,
+    Tile(64, 64, 8, 8, 8): 0.7,
+    Tile(32, 32, 16, 4, 4): 0.45,
+}
+"""Each tile's rate on a large product, relative to the best. The smaller ones fit 16 KB of shared
+memory and 64 threads, which every GPU has."""
+
+SOFTWARE_TILE = Tile(32, 32, 8, 4, 4)
+"""Software drivers take long to compile a large tile, and gain nothing from it."""
+
+PRODUCTS_A_SECOND_A_UNIT = 1.7e11
+TILE_OVERHEAD = 24
+THREADS_TO_FILL_A_UNIT = 256
+LEAST_WORK = 2**15
+
+
+def plan_product(plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array) -> kp.Array:
+    """Launch a product, or decline one that the map twin does as well."""
+    if not plan.has_groups or kr.dtypes.kind_of(product.output.dtype) != "f":
+        raise kr.Declined("tiles are for floats, on a device with workgroups")
+    rows, inner, columns = product.rows, product.inner, product.columns
+    if (
+        product.batch * rows * inner * columns < LEAST_WORK
+        or (inner < 64 and rows * columns < 256)
+        or inner < 4
+    ):
+        raise kr.Declined("the matrices are too small to tile")
+    if rows <= thin.MOST_ROWS:
+        return _launch_thin(plan, product, a, b)
+    if columns <= thin.MOST_ROWS and inner >= 64:
+        return _launch_thin(plan, _transposed(product), b, a)
+    sizes = kp.static((product.batch, rows, inner, columns))
+    limits = plan.limits
+    estimate = functools.partial(_estimate, sizes, limits.compute_units)
+    counts = [n for n in split_counts(sizes[2], least_part=32) if n >= _least_splits(plan, inner)]
+    choices = [
+        min(((tile, n) for n in counts), key=estimate)
+        for tile in ([SOFTWARE_TILE] if plan.backend.emulated else TILE_SPEEDS)
+        if counts
+        and tile.threads <= limits.group_size
+        and tile.shared_bytes(product) <= limits.shared_bytes
+    ]
+    if not choices:
+        raise kr.Declined("no tile fits the device's limits")
+    forms = [(each.inner_major, each.vectors) for each in (product.a, product.b)]
+    tile, splits = autotune(
+        plan.backend,
+        (plan.call.kernel, str(a.dtype), sizes, forms),
+        choices,
+        estimate,
+        lambda choice: plan.measure(lambda trial: launch_tiled(trial, product, a, b, *choice)),
+    )[0]
+    return launch_tiled(plan, product, a, b, tile, splits)
+
+
+def launch_tiled(
+    plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array, tile: Tile, splits: int
+) -> kp.Array:
+    """Launch a product with this tile, and its inner axis in about that many parts."""
+    steps = _ceiling(product.inner, tile.depth * splits)
+    parts = _ceiling(product.inner, tile.depth * steps)
+    groups = (
+        parts,
+        product.batch,
+        _ceiling(product.rows, tile.rows),
+        _ceiling(product.columns, tile.columns),
+    )
+    partials = plan.group(
+        tiled_product,
+        _partial_meta(product, parts),
+        a,
+        b,
+        groups=groups,
+        threads=tile.threads,
+        product=product,
+        tile=tile,
+        steps=steps,
+        exact=parts * steps * tile.depth == product.inner,
+    )
+    return partials if parts == 1 else combine_runs(plan, partials, product.output)
+
+
+def _launch_thin(plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array) -> kp.Array:
+    threads = 256 if plan.limits.group_size >= 256 else 64
+    blocks = _ceiling(product.columns, thin.columns_a_group(product, threads))
+    idle = plan.limits.compute_units // (blocks * product.batch)
+    splits = max(1, min(idle, product.inner // 2048), _least_splits(plan, product.inner))
+    part = _ceiling(product.inner, splits * 512) * 512
+    parts = _ceiling(product.inner, part)
+    partials = plan.group(
+        thin.thin_product,
+        _partial_meta(product, parts),
+        a,
+        b,
+        groups=(parts, product.batch, blocks),
+        threads=threads,
+        product=product,
+        part=part,
+    )
+    return partials if parts == 1 else combine_runs(plan, partials, product.output)
+
+
+def _transposed(product: Product) -> Product:
+    """The same product with the operands swapped, so that its columns become rows."""
+    return dataclasses.replace(
+        product,
+        rows=product.columns,
+        columns=product.rows,
+        a=product.b,
+        b=product.a,
+        place=lambda batch, row, column: product.index(kp.value(0), batch, column, row),
+    )
+
+
+def _estimate(sizes: tuple[int, ...], units: int, choice: tuple[Tile, int]) -> float:
+    (batch, rows, inner, columns), (tile, splits) = sizes, choice
+    groups = batch * splits * math.ceil(rows / tile.rows) * math.ceil(columns / tile.columns)
+    rounds = math.ceil(groups / units)
+    busy = min(1.0, rounds * tile.threads / THREADS_TO_FILL_A_UNIT) ** 0.5
+    depth = math.ceil(inner / splits / tile.depth) * tile.depth + TILE_OVERHEAD
+    rate = PRODUCTS_A_SECOND_A_UNIT * TILE_SPEEDS.get(tile, 1.0) * busy
+    adding = split_seconds(batch * rows * columns, splits, units)
+    return float(rounds * tile.rows * tile.columns * depth / rate + adding)
+
+
+def _least_splits(plan: kp.Plan, inner: int) -> int:
+    """Enough parts that no thread's loop passes the driver's budget."""
+    return _ceiling(int(inner), plan.limits.loop_budget) if plan.limits.loop_budget else 1
+
+
+def _partial_meta(product: Product, parts: int) -> kr.Meta:
+    return product.output if parts == 1 else kr.Meta((parts, product.output.size), kr.float32)
+
+
+def _ceiling(count: int, divisor: int) -> int:
+    return (count + divisor - 1) // divisor

@@ -1,0 +1,186 @@
+"""The tiled product: a group computes a tile, and each thread a block of it in registers."""
+
+from typing import NamedTuple
+
+import kernelry_portable as kp
+from kernelry_portable.tuned.operands import Operand, Product, Quad
+
+WARP_ROWS, WARP_COLUMNS = 4, 8
+
+
+class Tile(NamedTuple):
+    """A group's results, the inner steps that it stages at a time, and each thread's results."""
+
+    rows: int
+    columns: int
+    depth: int
+    thread_rows: int
+    thread_columns: int
+    transposing: bool = False
+    rolled: bool = False
+
+    @property
+    def threads(self) -> int:
+        return self.rows * self.columns // (self.thread_rows * self.thread_columns)
+
+    def shared_bytes(self, product: Product) -> int:
+        """The shared memory that a group needs."""
+        sides = ((self.rows, product.a), (self.columns, product.b))
+        return sum(8 * _slot_size(self, extent, operand) for extent, operand in sides)
+
+
+def _slot_size(tile: Tile, extent: int, operand: Operand) -> int:
+    if operand.inner_major and tile.transposing:
+        return (extent + 4) * tile.depth
+    return extent * (tile.depth + 4 * operand.inner_major)
+
+
+class _Panel:
+    """One operand's share of a tile, double-buffered in shared memory.
+
+    It keeps the operand's own major axis, so that every access is of a whole vector: WGSL lets a
+    write to one component race with writes to the others. An inner-major panel has its lines
+    padded, and dealt out by their number modulo 4, so that neighbouring threads hit other banks.
+    """
+
+    def __init__(self, operand: Operand, tile: Tile, extent: int) -> None:
+        self._operand, self._tile, self._extent = operand, tile, extent
+        self._slot_size = _slot_size(tile, extent, operand)
+        self._memory = kp.shared((2 * self._slot_size,))
+        self._pitch = tile.depth + 4 if operand.inner_major else extent
+        self._flip = operand.inner_major and tile.transposing
+        if self._flip:
+            self._pitch = extent + 4
+
+    def attach(
+        self, thread: kp.Value, source: kp.Input, batch: kp.Value, start: kp.Value, size: int
+    ) -> None:
+        """Share out the panel's vectors among the threads."""
+        extent, depth, threads = self._extent, self._tile.depth, self._tile.threads
+        vectors, line_vectors = (
+            extent * depth // 4,
+            (depth if self._operand.inner_major else extent) // 4,
+        )
+        self._copies = []
+        for first in range(0, vectors, threads):
+            # Where there are more threads than vectors, the spare ones repeat a copy.
+            if threads % line_vectors == 0 and first + threads <= vectors:
+                line, within = (
+                    thread // line_vectors + first // line_vectors,
+                    thread % line_vectors * 4,
+                )
+            else:
+                number = (thread + first) % vectors
+                line, within = number // line_vectors, number % line_vectors * 4
+            place = line * self._pitch + within
+            if self._flip:
+                outer, along, place = line, within, within * self._pitch + line
+            elif self._operand.inner_major:
+                outer, along = line % (extent // 4) * 4 + line // (extent // 4), within
+            else:
+                outer, along = within, line
+            self._copies.append(
+                (self._operand.reader(source, batch, start + outer, size), along, place)
+            )
+
+    def fetch(self, start: kp.Value, stop: int | None) -> list[Quad]:
+        """Read this thread's vectors of the panel that begins at an inner coordinate."""
+        return [read(start + along, stop) for read, along, _ in self._copies]
+
+    def stage(self, slot: kp.Operand, fetched: list[Quad]) -> None:
+        """Put what `fetch` gave into shared memory."""
+        for (_, _, place), values in zip(self._copies, fetched, strict=True):
+            if self._flip:
+                for n, value in enumerate(values):
+                    self._memory[slot * self._slot_size + place + n * self._pitch] = value
+            else:
+                self._memory.store4(slot * self._slot_size + place, values)
+
+    def factors(
+        self, slot: kp.Value, lane: kp.Value, count: int, along: kp.Operand
+    ) -> list[list[kp.Value]]:
+        """For four inner steps from `along`, a thread's `count` elements, in runs of four."""
+        base, lanes = slot * self._slot_size, self._extent // count
+        runs = range(count // 4)
+        if self._operand.inner_major and not self._flip:
+            base = base + lane * self._pitch + along
+            lines = [n * self._extent // 4 + run * lanes for run in runs for n in range(4)]
+            vectors = [self._memory.load4(base + line * self._pitch) for line in lines]
+            return [[vector[step] for vector in vectors] for step in range(4)]
+        base = base + lane * 4 + along * self._pitch
+        return [
+            [
+                x
+                for run in runs
+                for x in self._memory.load4(base + (step * self._pitch + run * lanes * 4))
+            ]
+            for step in range(4)
+        ]
+
+
+def tiled_product(
+    group: kp.Group,
+    a: kp.Input,
+    b: kp.Input,
+    result: kp.Output,
+    *,
+    product: Product,
+    tile: Tile,
+    steps: int,
+    exact: bool,
+) -> None:
+    """Sum `steps` panels for one tile. `exact` says that the parts fill the inner axis evenly."""
+    split, batch, tile_row, tile_column = group.ids
+    first_row, first_column = tile_row * tile.rows, tile_column * tile.columns
+    left, right = _Panel(product.a, tile, tile.rows), _Panel(product.b, tile, tile.columns)
+    left.attach(group.thread, a, batch, first_row, product.rows)
+    right.attach(group.thread, b, batch, first_column, product.columns)
+    row_lane, column_lane = _lanes(group.thread, tile)
+    sums = [[kp.var(0.0) for _ in range(tile.thread_columns)] for _ in range(tile.thread_rows)]
+    start, stop = split * (steps * tile.depth), None if exact else product.inner
+
+    for panel in (left, right):
+        panel.stage(0, panel.fetch(start, stop))
+    kp.barrier(shared_only=True)
+    for step in kp.range(steps):
+        slot = step & 1
+        # The next panels are on their way from memory while these are multiplied.
+        ahead = start + kp.minimum(step + 1, steps - 1) * tile.depth
+        fetched = [panel.fetch(ahead, stop) for panel in (left, right)]
+        for along in (kp.range if tile.rolled else range)(0, tile.depth, 4):
+            xs = left.factors(slot, row_lane, tile.thread_rows, along)
+            ys = right.factors(slot, column_lane, tile.thread_columns, along)
+            for x_step, y_step in zip(xs, ys, strict=True):
+                for x, row in zip(x_step, sums, strict=True):
+                    for y, total in zip(y_step, row, strict=True):
+                        total.set(kp.fma(x, y, total))
+        for panel, values in zip((left, right), fetched, strict=True):
+            panel.stage(1 - slot, values)
+        kp.barrier(shared_only=True)
+
+    rows = _coordinates(first_row, row_lane, tile.rows, tile.thread_rows)
+    columns = _coordinates(first_column, column_lane, tile.columns, tile.thread_columns)
+    width = 4 if product.place is None and product.columns % 4 == 0 else 1
+    for row, totals in zip(rows, sums, strict=True):
+        for n in range(0, tile.thread_columns, width):
+            with kp.when((row < product.rows) & (columns[n] < product.columns)):
+                index = product.index(split, batch, row, columns[n])
+                if width == 4:
+                    result.store4(index, totals[n : n + 4])
+                else:
+                    result[index] = totals[n]
+
+
+def _lanes(thread: kp.Value, tile: Tile) -> tuple[kp.Value, kp.Value]:
+    """A thread's place down and across the tile. A warp covers a block, so it reads little."""
+    warps_across = tile.columns // tile.thread_columns // WARP_COLUMNS
+    warp, lane = divmod(thread, WARP_ROWS * WARP_COLUMNS)
+    return (
+        warp // warps_across * WARP_ROWS + lane // WARP_COLUMNS,
+        warp % warps_across * WARP_COLUMNS + lane % WARP_COLUMNS,
+    )
+
+
+def _coordinates(first: kp.Value, lane: kp.Value, extent: int, count: int) -> list[kp.Value]:
+    start = first + lane * 4
+    return [start + (n // 4 * (extent // count * 4) + n % 4) for n in range(count)]
