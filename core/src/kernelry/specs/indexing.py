@@ -11,7 +11,7 @@ import numpy as np
 from kernelry.errors import InvalidArgumentError
 from kernelry.specification import Index, Inferred, Meta, spec
 from kernelry.specs.checks import as_shape, normalize_axis, require_kind
-from kernelry.specs.layout import at_least, require_min_rank, with_size
+from kernelry.specs.layout import as_element, at_least, require_min_rank, with_size
 
 
 @spec
@@ -69,6 +69,7 @@ def RavelIndex(indices: Index, *, shape: Any) -> Inferred:
 def WrapIndex(indices: Index, *, size: int) -> Meta:
     """`indices` with those from `-size` to -1 counted from the end, as in Python."""
     at_least("size", size, 0)
+    as_element("size", size, indices.dtype)
     return Meta(indices.shape, np.dtype("int32"))
 
 

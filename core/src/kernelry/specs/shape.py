@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kernelry.dtypes import promote
-from kernelry.errors import InvalidArgumentError
+from kernelry.errors import InvalidArgumentError, LimitError
 from kernelry.specification import Index, Inferred, Meta, spec
 from kernelry.specs.checks import (
     as_shape,
@@ -23,6 +23,8 @@ from kernelry.specs.layout import (
     resolve_shape,
     with_size,
 )
+
+_MOST_PARTS = 2**20
 
 
 @spec(view=True)
@@ -122,11 +124,17 @@ def Pack(tensors: list[Meta], *, axis: int = 0) -> Inferred:
     return _joined(tensors, (*first.shape[:axis], len(tensors), *first.shape[axis:]), axis)
 
 
+def _check_parts(count: int) -> None:
+    if count > _MOST_PARTS:
+        raise LimitError(f"{count:,} parts are past the limit of {_MOST_PARTS:,}; slice instead")
+
+
 @spec
 def Unpack(value: Meta, *, axis: int = 0) -> Inferred:
     """One tensor for each position along `axis`, without that axis."""
     require_min_rank(value, 1, "value")
     axis = normalize_axis(axis, value.ndim)
+    _check_parts(value.shape[axis])
     piece = Meta(with_size(value.shape, axis), value.dtype)
     return Inferred((piece,) * value.shape[axis], attrs={"axis": axis})
 
@@ -142,6 +150,7 @@ def SplitV(x: Meta, *, num_or_size_splits: Any, axis: int = 0) -> Inferred:
         (count,) = sizes
         if count < 1 or length % count:
             raise InvalidArgumentError(f"{length} does not split into {count} equal parts")
+        _check_parts(count)
         sizes = (length // count,) * count
     elif sizes.count(-1) == 1:
         sizes = with_size(sizes, sizes.index(-1), length - sum(sizes) - 1)

@@ -14,7 +14,7 @@ def fill(call: kr.KernelCall) -> Array:
 
 
 @kr.kernel("Range", "cpu")
-def range_(call: kr.KernelCall) -> Array:
+def range_(call: kr.KernelCall) -> Any:
     start, step = call.attrs["start"], call.attrs["step"]
     if isinstance(start, float):
         return np.arange(call.output.size) * step + start
@@ -40,7 +40,7 @@ def ones_like(call: kr.KernelCall, x: Array) -> Array:
 
 
 @kr.kernel("OneHot", "cpu")
-def one_hot(call: kr.KernelCall, indices: Array) -> Array:
+def one_hot(call: kr.KernelCall, indices: Array) -> Any:
     on, off = np.array([call.attrs["on_value"], call.attrs["off_value"]], call.output.dtype)
     return np.where(indices[..., None] == np.arange(call.attrs["depth"]), on, off)
 

@@ -12,7 +12,7 @@ def _splits(lengths: Array) -> Array:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
-def _places_in_rows(lengths: Array) -> Array:
+def _places_in_rows(lengths: Array) -> Any:
     """0, 1, 2, ... for each row in turn."""
     splits = _splits(lengths)
     return np.arange(splits[-1]) - np.repeat(splits[:-1], lengths)

@@ -58,7 +58,7 @@ def random_uniform(call: kr.KernelCall, key: Array) -> Any:
 
 @kr.kernel("RandomNormal", "cpu")
 def random_normal(call: kr.KernelCall, key: Array) -> Any:
-    working = np.float64 if call.output.dtype == np.float64 else np.float32
+    working: Any = np.float64 if call.output.dtype == np.float64 else np.float32
     first, second = (_fraction(word).astype(working) for word in _words(key, call.output.size))
     normal = np.sqrt(-2 * np.log(1 - first)) * np.cos((2 * second - 1) * np.pi)
     return call.attrs["mean"] + call.attrs["stddev"] * normal

@@ -19,7 +19,7 @@ def _order(x: Array, axis: int, descending: bool) -> Array:
     if not descending:
         return np.argsort(_comparable(x), axis, kind="stable")
     # Reversing before and after keeps ties in their order, and needs no negation.
-    return x.shape[axis] - 1 - np.flip(_order(np.flip(x, axis), axis, False), axis)
+    return np.asarray(x.shape[axis] - 1 - np.flip(_order(np.flip(x, axis), axis, False), axis))
 
 
 @kr.kernel("TopK", "cpu")

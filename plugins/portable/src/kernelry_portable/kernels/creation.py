@@ -1,7 +1,5 @@
 """Tensors made from attributes, or from a pattern over another tensor."""
 
-from typing import Any
-
 import kernelry as kr
 import kernelry_portable as kp
 
@@ -12,7 +10,7 @@ def fill(i: kp.Value, *, value: float, out: kr.Meta) -> kp.Value:
 
 
 @kp.kernel("Range")
-def range_(i: kp.Value, *, start: Any, step: Any, out: kr.Meta) -> kp.Value:
+def range_(i: kp.Value, *, start: float, step: float, out: kr.Meta) -> kp.Value:
     if out.dtype.kind == "f":
         return kp.fma(i.astype(kp.float32), step, start)
     # Arithmetic modulo 2**32 is exact for signed and unsigned results alike.

@@ -69,7 +69,7 @@ def prepare_on_device(
 
     if len(steps) == len(sizes) == len(fresh) == 1 and not several:
         launch, (*reads, written) = steps[0]
-        if written == len(planned.inputs) and all(type(entry) is int for entry in reads):
+        if written == len(planned.inputs) and all(entry in range(written) for entry in reads):
             order = None if reads == list(range(len(planned.inputs))) else reads
             return _single_launch(backend, launch, sizes[0], order)
 
