@@ -103,7 +103,7 @@ def _finite(logits: kr.Tensor) -> NDArray[np.float32]:
 
 
 def generate_tokens(
-    model: GPT,
+    decoder: Decoder,
     prompt: Sequence[int],
     count: int,
     sampling: Sampling,
@@ -111,12 +111,13 @@ def generate_tokens(
     end_token: int | None = None,
     vocabulary: int | None = None,
 ) -> Iterator[int]:
-    """Up to `count` tokens below `vocabulary` that follow a prompt, stopping before `end_token`."""
+    """Up to `count` tokens below `vocabulary` that follow a prompt, stopping before `end_token`.
+
+    The decoder needs a row for each beam.
+    """
     require(len(prompt) > 0, "the prompt is empty; give at least one character")
-    require(count >= 0, f"the number of tokens must be at least 0, not {count}")
     if not count:
         return iter(())
-    decoder = Decoder(model, sampling.beams, len(prompt) + count)
     logits = decoder.start(np.tile(np.array(prompt, np.int32), (sampling.beams, 1)))
     if sampling.beams > 1:
         return iter(_beam_search(decoder, logits[:, :vocabulary], count, end_token))
@@ -174,11 +175,13 @@ def generate(
     given = tokenizer.encode(prompt).tolist()
     if not given and tokenizer.end_token is not None:
         given = [tokenizer.end_token]
+    require(tokens >= 0, f"the number of tokens must be at least 0, not {tokens}")
+    sampling = sampling or Sampling()
     following = generate_tokens(
-        model,
+        Decoder(model, sampling.beams, len(given) + tokens),
         given,
         tokens,
-        sampling or Sampling(),
+        sampling,
         end_token=tokenizer.end_token,
         vocabulary=tokenizer.size,
     )

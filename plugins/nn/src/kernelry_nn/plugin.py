@@ -11,6 +11,7 @@ import kernelry as kr
 if TYPE_CHECKING:
     import typer
 
+    from kernelry_conformance.bench import Suite
     from kernelry_conformance.kit import Kit
 
 KERNELRY_API = 1
@@ -40,3 +41,13 @@ def kernelry_conformance(kit: Kit) -> None:
     from kernelry_nn.conformance.cases import add_cases
 
     add_cases(kit)
+
+
+@kr.hookimpl
+def kernelry_benchmarks(suite: Suite) -> None:
+    """Add the rows for training and generation."""
+    from kernelry_nn.benchmarks.generation import add_generation_row
+    from kernelry_nn.benchmarks.training import add_training_rows
+
+    add_training_rows(suite)
+    add_generation_row(suite)

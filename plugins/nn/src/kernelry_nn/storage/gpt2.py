@@ -1,5 +1,6 @@
 """GPT-2 models in the layout of Hugging Face's `transformers`."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,9 +72,28 @@ class _Config:
         )
 
 
+def parameter_name(name: str) -> str | None:
+    """Our name for a tensor; None for the tied lm_head and the masks that old versions saved.
+
+    >>> parameter_name("transformer.h.3.mlp.c_fc.bias")
+    'blocks.3.up.bias'
+    """
+    found = _TENSOR_NAME.fullmatch(name)
+    if not found or found[2] not in _LAYER_NAMES:
+        return None
+    block = f"blocks.{found[1]}." if found[1] else ""
+    return f"{block}{_LAYER_NAMES[found[2]]}.{found[3]}"
+
+
 def download(name: str) -> Path:
     """The folder of a model from the Hugging Face hub, which is fetched once and then cached."""
     from huggingface_hub import snapshot_download
+
+    wanted = CONFIG, WEIGHTS, TOKENIZER, _VOCABULARY, _MERGES
+    with contextlib.suppress(OSError, ValueError):
+        cached = Path(snapshot_download(name, allow_patterns=list(wanted), local_files_only=True))
+        if all((cached / file).exists() for file in (CONFIG, WEIGHTS, TOKENIZER)):
+            return cached
 
     def fetch(*files: str) -> Path:
         try:
@@ -86,7 +106,7 @@ def download(name: str) -> Path:
             ) from error
 
     _read_config(fetch(CONFIG))  # so that we download no weights that we cannot run
-    return fetch(CONFIG, WEIGHTS, TOKENIZER, _VOCABULARY, _MERGES)
+    return fetch(*wanted)
 
 
 def load_gpt2(folder: Path) -> LanguageModel:
@@ -134,10 +154,8 @@ def _read_weights(path: Path) -> dict[str, NDArray[Any]]:
         raise CheckpointError(f"{path} is damaged: {error}. Download it again") from error
     weights = {}
     for name, array in tensors.items():
-        # What is passed over: the causal masks that old versions saved, and the tied lm_head.
-        if (found := _TENSOR_NAME.fullmatch(name)) and found[2] in _LAYER_NAMES:
+        if ours := parameter_name(name):
             if array.dtype.kind != "f" or not np.isfinite(array).all():
                 raise CheckpointError(f"{path} is damaged: {name} is not all finite floats")
-            block = f"blocks.{found[1]}." if found[1] else ""
-            weights[f"{block}{_LAYER_NAMES[found[2]]}.{found[3]}"] = array
+            weights[ours] = array
     return weights

@@ -5,7 +5,7 @@ import time
 import kernelry as kr
 from kernelry_nn.text.batches import Dataset
 from kernelry_nn.training.log import Entry
-from kernelry_nn.training.trainer import Trainer, active_backend
+from kernelry_nn.training.trainer import Trainer
 
 _STRETCH_SECONDS = 0.25
 
@@ -32,7 +32,7 @@ class Loop:
         values = {step: (float(loss), float(norm)) for step, (loss, norm) in results.items()}
         seconds = max(time.perf_counter() - started, 1e-6)
         self._stretch = max(1, int(len(values) * _STRETCH_SECONDS / seconds))
-        speed, memory = round(tokens / seconds, 1), peak_memory()
+        speed, memory = round(tokens / seconds, 1), kr.memory().peak_bytes
         return [
             Entry(step, loss, settings.learning_rate_at(step), norm, speed, memory)
             for step, (loss, norm) in values.items()
@@ -43,9 +43,3 @@ class Loop:
         settings = self.trainer.settings
         limit = max(2, min(settings.steps, settings.validate_every) // 5)
         return self.trainer.evaluate(self.data.validation_batches(settings.batch_size, limit))
-
-
-def peak_memory() -> int:
-    """The most bytes that the backend has held, or those of live tensors if it keeps no count."""
-    usage = active_backend().usage()
-    return usage.peak_bytes if usage else kr.memory().num_bytes

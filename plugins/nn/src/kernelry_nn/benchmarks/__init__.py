@@ -1,0 +1,1 @@
+"""The training and generation rows of `kernelry bench`."""

@@ -1,0 +1,125 @@
+"""A whole training step of each preset, from the batch on the host to the updated weights."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import kernelry as kr
+from kernelry_conformance.bench import NotComparable, Suite, Trial, check_close
+from kernelry_nn.gpt import GPT
+from kernelry_nn.text.batches import Batch
+from kernelry_nn.training.settings import PRESETS, Precision
+from kernelry_nn.training.trainer import Trainer, active_backend
+
+_VOCABULARY = 65
+_LEARNING_RATE = 3e-4
+
+# A batch repeats this many rows, so the cpu backend can work out its loss and gradient cheaply.
+_DISTINCT_ROWS = 4
+
+
+class _Step:
+    """One preset's step, without dropout, for each contender."""
+
+    def __init__(self, preset: str, small: bool) -> None:
+        self._config = replace(PRESETS[preset].model_for(_VOCABULARY), dropout=0.0)
+        self._settings = PRESETS[preset].settings
+        if small:
+            self._config = replace(self._config, context=16, layers=1, heads=2, width=32)
+            self._settings = replace(self._settings, batch_size=_DISTINCT_ROWS)
+
+    def _batch(self, rows: int) -> Batch:
+        shape = 2, _DISTINCT_ROWS, self._config.context
+        tokens = np.random.default_rng(0).integers(0, _VOCABULARY, shape, np.int32)
+        return Batch(*np.tile(tokens, (1, rows // _DISTINCT_ROWS, 1)))
+
+    @functools.cached_property
+    def _expected(self) -> list[float]:
+        with kr.use_backend("cpu"):
+            trainer = Trainer(GPT(self._config), self._settings)
+            return list(map(float, trainer.step([self._batch(_DISTINCT_ROWS)], _LEARNING_RATE)))
+
+    def _check(self, result: tuple[Any, Any], *, half: bool) -> None:
+        for value, expected in zip(result, self._expected, strict=True):
+            check_close(float(value), expected, 2e-2 if half else 1e-3)
+
+    def ours(self, precision: Precision) -> Trial:
+        if precision == "mixed" and not active_backend().has_dtype(kr.float16):
+            raise NotComparable("it has no float16")
+        kr.close_backend(kr.get_backend())  # Forgets the peak memory and programs of other rows.
+        trainer = Trainer(GPT(self._config), replace(self._settings, precision=precision))
+        return Trial(
+            functools.partial(
+                trainer.step, [self._batch(self._settings.batch_size)], _LEARNING_RATE
+            ),
+            functools.partial(self._check, half=trainer.mixed),
+            notes=lambda: {"peak MB": kr.memory().peak_bytes / 1e6},
+        )
+
+    def pytorch(
+        self, *, on_host: bool = False, half: bool = False, compiled: bool = False
+    ) -> Trial:
+        from kernelry_nn.benchmarks.pytorch import TorchTrainer, best_device, torch, wait_for
+
+        device = "cpu" if on_host else best_device()
+        if device != "cuda" and (half or compiled):
+            raise NotComparable("this peer is only timed on CUDA")
+        with kr.use_backend("cpu"):
+            arrays = GPT(self._config).arrays()
+        trainer = TorchTrainer(
+            self._config, arrays, self._settings, device, bfloat16=half, compiled=compiled
+        )
+        trial = Trial(
+            functools.partial(trainer.step, self._batch(self._settings.batch_size), _LEARNING_RATE),
+            functools.partial(self._check, half=half),
+            wait_for(device),
+        )
+        if device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            trial.notes = lambda: {"peak MB": torch.cuda.max_memory_allocated() / 1e6}
+            trial.close = torch.compiler.reset
+        return trial
+
+
+def add_training_rows(suite: Suite) -> None:
+    """Adds the medium and small presets."""
+    medium, small = _Step("medium", suite.small), _Step("small", suite.small)
+    partial, with_groups = functools.partial, ("opencl", "webgpu", "opengl")
+    suite.add(
+        "training step, medium, float32",
+        partial(medium.ours, "float32"),
+        {"pytorch": medium.pytorch},
+        targets={"opencl": 0.8, "webgpu": 0.5},
+        backends=with_groups,
+    )
+    suite.add(
+        "training step, medium, mixed precision",
+        partial(medium.ours, "mixed"),
+        {
+            "pytorch": partial(medium.pytorch, half=True),
+            "torch.compile": partial(medium.pytorch, half=True, compiled=True),
+        },
+        targets={"opencl": 1.6},
+        backends=with_groups,
+    )
+    suite.add(
+        "training step, small",
+        partial(small.ours, "auto"),
+        {
+            "torch.compile": partial(small.pytorch, half=True, compiled=True),
+            "pytorch": small.pytorch,
+        },
+        targets={"opencl": 1.0},
+        backends=with_groups,
+    )
+    # The host runs the small preset in a moment, so this row never shrinks.
+    on_host = _Step("small", small=False)
+    suite.add(
+        "training step, small, on the host",
+        partial(on_host.ours, "float32"),
+        {"pytorch": partial(on_host.pytorch, on_host=True)},
+        targets={"cpu": 0.5},
+        backends=["cpu"],
+    )
