@@ -15,9 +15,11 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="hides drivers t
 
 
 def run(script, **environment):
+    # Containers leave this unset, which drivers must not complain about.
+    inherited = {name: value for name, value in os.environ.items() if name != "XDG_RUNTIME_DIR"}
     finished = subprocess.run(
         [sys.executable, "-c", "import kernelry as kr\n" + textwrap.dedent(script)],
-        env=os.environ | {name: str(value) for name, value in environment.items()},
+        env=inherited | {name: str(value) for name, value in environment.items()},
         capture_output=True,
         text=True,
         timeout=300,

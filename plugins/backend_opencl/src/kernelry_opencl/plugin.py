@@ -18,7 +18,7 @@ _FACTORY = kp.ShaderFactory(
         "linux": (
             "Install ocl-icd-libopencl1 and your GPU's OpenCL driver (NVIDIA's driver, "
             "rocm-opencl-icd, intel-opencl-icd or mesa-opencl-icd) or, without a GPU, "
-            "pocl-opencl-icd, which needs the linker and libraries that come with gcc."
+            "pocl-opencl-icd, which needs gcc's linker and libraries and a writable POCL_CACHE_DIR."
         ),
         "darwin": "OpenCL is a deprecated part of macOS; if it fails, use the webgpu backend.",
         "win32": "Install the current driver from your GPU's vendor, which includes OpenCL.",

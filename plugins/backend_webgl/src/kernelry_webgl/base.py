@@ -180,6 +180,7 @@ class GLBackend(kp.ShaderBackend):
                 pass
 
     def synchronize(self) -> None:
+        self.check_usable()
         with self.current("finish its work") as gl:
             gl.finish()
         self._batch_size = _FIRST_BATCH

@@ -53,6 +53,8 @@ class WebGPUProgram(kp.Program):
                 compute={"module": module, "entry_point": shader.entry},
             )
         except wgpu.GPUError as error:
+            if "device is lost" in str(error):
+                raise backend.lose(error) from None
             raise kp.compile_error(shader, str(error)) from None
 
     def create_launch(

@@ -344,8 +344,9 @@ class ShaderBackend(kr.Backend):
 
         Any buffer may now hold garbage, so every later read raises the same error.
         """
+        reason = " ".join(str(cause).split())
         self._unusable = self._unusable or (
-            f"{self.device_name} is lost, with the tensors on it ({cause}); start it anew with "
+            f"{self.device_name} is lost, with the tensors on it ({reason}); start it anew with "
             "kr.close_backend or kr.reset"
         )
         return kr.BackendError(self._unusable)
