@@ -35,6 +35,14 @@ def _erf(x: Array) -> Array:
     return np.asarray(np.tanh(x * polynomial))
 
 
+def _elu(x: Array) -> Array:
+    return np.where(x > 0, x, np.expm1(x))
+
+
+def _select(condition: Array, t: Array, e: Array) -> Array:
+    return np.where(condition, t, e)
+
+
 def _sigmoid(x: Array) -> Array:
     decay = np.exp(-np.abs(x))
     return np.asarray(np.where(x < 0, decay, 1) / (1 + decay))
@@ -113,7 +121,7 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "Ceil": lambda x: x if x.dtype.kind in "iu" else np.ceil(x),
     "ClipByValue": lambda x, clip_value_min, clip_value_max: x.clip(clip_value_min, clip_value_max),
     "DivNoNan": lambda a, b: np.where(b == 0, 0, a / b),
-    "Elu": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "Elu": _elu,
     "EluGrad": lambda dy, y: np.where(y > 0, dy, dy * (y + 1)),
     "Erf": _erf,
     "Floor": lambda x: x if x.dtype.kind in "iu" else np.floor(x),
@@ -125,7 +133,7 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "ReluGrad": lambda dy, y: np.where(y > 0, dy, 0),
     "Round": np.round,
     "Rsqrt": lambda x: 1 / np.sqrt(x),
-    "Select": lambda condition, t, e: np.where(condition, t, e),
+    "Select": _select,
     "Selu": lambda x: _SELU_SCALE * np.where(x > 0, x, _SELU_ALPHA * np.expm1(x)),
     "Sigmoid": _sigmoid,
     "SigmoidGrad": lambda dy, y: dy * y * (1 - y),

@@ -47,7 +47,7 @@ def batch_matmul(plan: kp.Plan, a: kp.Array, b: kp.Array, *, out: kr.Meta) -> kp
     run = ceil_div(inner, max(1, min(_ENOUGH_THREADS // out.size, inner // _LEAST_RUN)))
     runs = ceil_div(inner, run)
     meta = out if runs == 1 else kr.Meta((1, runs, out.size), working_dtype(out.dtype))
-    products = plan.map(_partial_products, meta, a, b, call=plan.call, run=kp.dynamic(run))
+    products = plan.map(_partial_products, meta, a, b, call=plan.call, run=kp.dynamic(int(run)))
     if runs == 1:
         return products
     return reduce_middle(plan, SUM, products, Finish(out.dtype), by_group=False)

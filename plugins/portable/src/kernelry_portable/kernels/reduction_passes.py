@@ -13,7 +13,7 @@ from kernelry_portable.kernels.reducers import Reducer, State, snapshot, working
 
 THREADS = 256
 SHORT_RUN = 32
-"""Up to this many elements, one thread alone is faster than a group."""
+"""Up to this many elements, a run is not worth cutting up."""
 
 _ENOUGH_GROUPS = 2048  # twice what the largest GPUs hold at a time
 _MOST_TRIPS = 2048  # within the drivers' loop budget, and short enough to round little
@@ -175,6 +175,11 @@ def _column_lanes(inner: int) -> tuple[int, int]:
     return min(_COLUMN_LANES, inner // vector), vector
 
 
+def _suits_one_thread(run: int, results: int) -> bool:
+    """A lone thread waits for each load in turn, which only shows in work of middling size."""
+    return run <= 8 or (run <= SHORT_RUN and not 2**10 < results < 2**17)
+
+
 def choose_run(shape: tuple[int, ...], by_group: bool) -> int:
     """The run that fills a device, yet leaves small inputs to a single pass."""
     outer, length, inner = shape
@@ -186,7 +191,7 @@ def choose_run(shape: tuple[int, ...], by_group: bool) -> int:
     else:
         lanes, vector = _column_lanes(inner)
         sharing = THREADS // lanes
-        groups, least = outer * ceil_div(inner, lanes * vector), 32 * sharing
+        groups, least = outer * ceil_div(inner, lanes * vector), 16 * sharing
     runs = max(1, min(_ENOUGH_GROUPS // groups, length // least))
     run = min(ceil_div(length, runs), _MOST_TRIPS * sharing)
     return ceil_div(run, 4 * sharing) * 4 * sharing if run < length else length
@@ -207,9 +212,9 @@ def reduce_runs(
     dtypes = [working_dtype(values.dtype), *[kr.int32] * reducer.locates]
     metas = tuple(kr.Meta((outer, runs, inner), d) for d in ([finish.dtype] if finish else dtypes))
     arguments = (metas, values, positions)
-    options = {"reducer": reducer, "run": kp.dynamic(run), "finish": finish}
+    options = {"reducer": reducer, "run": kp.dynamic(int(run)), "finish": finish}
 
-    if not by_group or run <= SHORT_RUN:
+    if not by_group or _suits_one_thread(run, metas[0].size):
         return plan.map(_by_thread, *arguments, **options)
     if inner == 1:
         width, vector = _row_width(run), 4 if length % 4 == run % 4 == 0 else 1

@@ -149,7 +149,7 @@ def _scan_middle(
     arguments = (x.meta, x, carries)
     options = {
         "reducer": reducer,
-        "run": kp.dynamic(run),
+        "run": kp.dynamic(int(run)),
         "exclusive": exclusive,
         "reverse": reverse,
     }
