@@ -113,8 +113,8 @@ def _frame(listing: kp.Listing) -> str:
     ]
     if listing.threads is None:
         lines.append(f"  const int index = group * {listing.group_size} + thread;")
-    if listing.count:
-        lines.append(f"  if ({'group' if listing.threads else 'index'} >= {listing.count}) return;")
+    if listing.bound:
+        lines.append(f"  if ({'group' if listing.threads else 'index'} >= {listing.bound}) return;")
     return "\n".join([*lines, listing.body, "}", ""])
 
 

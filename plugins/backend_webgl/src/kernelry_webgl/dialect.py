@@ -51,7 +51,7 @@ def fragment_dialect(texture_width: int) -> kp.Dialect:
             *_parameters(listing),
             "void main() {",
             f"  int index = int(gl_FragCoord.y) * {texture_width} + int(gl_FragCoord.x);",
-            f"  if (index >= {listing.count}) discard;",
+            f"  if (index >= {listing.bound}) discard;",
         ]
         return "\n".join([*lines, listing.body, "}", ""])
 
@@ -89,8 +89,8 @@ def _compute_frame(listing: kp.Listing) -> str:
     ]
     if listing.threads is None:
         lines.append(f"  int index = group * {listing.group_size} + thread;")
-    if listing.count:
-        lines.append(f"  if ({'group' if listing.threads else 'index'} >= {listing.count}) return;")
+    if listing.bound:
+        lines.append(f"  if ({'group' if listing.threads else 'index'} >= {listing.bound}) return;")
     return "\n".join([*lines, listing.body, "}", ""])
 
 

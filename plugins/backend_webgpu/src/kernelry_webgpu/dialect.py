@@ -102,9 +102,9 @@ def _frame(listing: kp.Listing) -> str:
     ]
     if listing.threads is None:
         lines.append(f"  let index = group * {listing.group_size} + thread;")
-    if listing.count:
+    if listing.bound:
         guarded = "group" if listing.threads else "index"
-        lines.append(f"  if ({guarded} >= {listing.count}) {{ return; }}")
+        lines.append(f"  if ({guarded} >= {listing.bound}) {{ return; }}")
     return "\n".join([*lines, listing.body, "}", ""])
 
 

@@ -84,7 +84,7 @@ def derivative(index: Value, tensors: list[Input], *, call: kr.KernelCall) -> Va
         ):
             raise kr.GradientError("an input does not broadcast to its output")
         inputs = [_OwnElement(tensor, index, work.outputs[0].shape) for tensor in tensors]
-        result = element_of(work, index, original.group(inputs))[call.attrs["output"]]
+        result: Value = element_of(work, index, original.group(inputs))[call.attrs["output"]]
         for position in call.attrs["by"]:
             result = differentiate(result, inputs[position].element)
     except kr.GradientError as reason:

@@ -221,8 +221,8 @@ def convert(a: Node, dtype: DType) -> Node:
     if dtype == FLOAT16:
         return _round_to_half(convert(a, FLOAT32))
     if dtype.itemsize < 4 and a.dtype == FLOAT32:
-        low, high = (integers.constant(bound) for bound in RANGES[dtype])
-        return integers.extreme("min", integers.extreme("max", convert(a, INT32), low), high)
+        least, most = (integers.constant(bound) for bound in RANGES[dtype])
+        return integers.extreme("min", integers.extreme("max", convert(a, INT32), least), most)
     if dtype.itemsize < 4:
         return _wrap_narrow(convert(a, INT32), dtype)
     if a.dtype == BOOL:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 
 from kernelry_portable.language import arithmetic, integers
@@ -68,7 +69,7 @@ def keep_nan(result: Value, *operands: Operand) -> Value:
     """Return `result`, or NaN if it is a float and an operand is NaN."""
     if not result.is_float:
         return result
-    any_nan = functools.reduce(Value.__or__, [isnan(value(x, FLOAT32)) for x in operands])
+    any_nan = functools.reduce(operator.or_, [isnan(value(x, FLOAT32)) for x in operands])
     return where(any_nan, math.nan, result)
 
 

@@ -125,6 +125,12 @@ class Input(Shaped):
     def __iter__(self) -> NoReturn:
         raise mistake("a tensor cannot be iterated; loop over its indices with kp.range")
 
+    def _not_a_value(self, *_: object) -> NoReturn:
+        raise mistake("a whole tensor has no arithmetic here; index it first, as in x[i]")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _not_a_value
+    __truediv__ = __rtruediv__ = __pow__ = __lt__ = __gt__ = __le__ = __ge__ = _not_a_value
+
     def __setitem__(self, index: Position, new: Operand) -> None:
         raise mistake("an input cannot be written; a map kernel returns its element")
 

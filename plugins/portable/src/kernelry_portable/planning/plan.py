@@ -46,7 +46,7 @@ class Plan:
         self._specialize = specialize
 
     @overload
-    def map(self, body: Body, meta: kr.Meta, /, *arrays: Argument, **keywords: Any) -> Array: ...  # type: ignore[overload-overlap]
+    def map(self, body: Body, meta: kr.Meta, /, *arrays: Argument, **keywords: Any) -> Array: ...
     @overload
     def map(
         self, body: Body, meta: Sequence[kr.Meta], /, *arrays: Argument, **keywords: Any
@@ -65,7 +65,7 @@ class Plan:
         return outputs[0] if isinstance(meta, kr.Meta) else tuple(outputs)
 
     @overload
-    def group(  # type: ignore[overload-overlap]
+    def group(
         self, body: Body, meta: Destination, /, *arrays: Argument, **keywords: Any
     ) -> Array: ...
     @overload

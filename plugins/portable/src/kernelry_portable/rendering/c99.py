@@ -80,7 +80,7 @@ def _frame(listing: Listing) -> str:
     for position, (name, dtype) in enumerate(listing.scalars):
         member = "real" if dtype == "float32" else "bits"
         lines.append(f"  const {_TYPES[dtype]} {name} = scalars[{position}].{member};")
-    loop = f"  for (int index = 0; index < {listing.count}; index++) {{"
+    loop = f"  for (int index = 0; index < {listing.bound}; index++) {{"
     return "\n".join([*lines, loop, listing.body, "  }", "}", ""])
 
 

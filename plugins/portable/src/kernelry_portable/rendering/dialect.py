@@ -37,7 +37,7 @@ class Listing(NamedTuple):
         scalars: The name and the dtype's name of each run-time argument.
         threads: The size of a group kernel's groups; None for a map kernel.
         group_size: The size of the groups that the program is launched in.
-        count: An expression that `index` or `group` must stay below for the body to run; None if
+        bound: An expression that `index` or `group` must stay below for the body to run; None if
             no launch can pass it.
         helpers: The text of the dialect's helpers that the body calls.
     """
@@ -48,7 +48,7 @@ class Listing(NamedTuple):
     scalars: tuple[tuple[str, str], ...]
     threads: int | None
     group_size: int
-    count: str | None
+    bound: str | None
     helpers: str
 
 

@@ -1,0 +1,60 @@
+"""Runs plans without registering them, so that they stay out of other tests' registries."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import kernelry as kr
+from kernelry_portable.kernel_function import NUMPY_TARGET, PortableKernel
+from kernelry_portable.planning.execution import run_in_numpy
+
+
+@pytest.fixture
+def launch():
+    """`launch(planner, metas, *arrays)` gives a plan's outputs on the active backend.
+
+    With `target=`, it runs in the checking evaluator for that target instead.
+    """
+
+    def run(planner, metas, *arrays, target=None):
+        def Test(tensors: list[kr.Meta]):
+            return tuple(kr.Meta(shape, np.dtype(dtype)) for shape, dtype in metas)
+
+        call = kr.Spec(Test).infer([[kr.Meta(each.shape, each.dtype) for each in arrays]], None)
+        kernel = PortableKernel(
+            planner,
+            lambda plan, given: planner(plan, *given),
+            module=__name__,
+            supports=None,
+            specialize=False,
+            is_map=False,
+        )
+        if target is not None:
+            flat = run_in_numpy(kernel.plan_for(call, target), arrays, check=True)
+            return [each.reshape(meta.shape) for each, meta in zip(flat, call.outputs, strict=True)]
+        backend = kr.find_backend(kr.get_backend())
+        inputs = [backend.upload(each) for each in arrays]
+        try:
+            outputs = kernel(dataclasses.replace(call, backend=backend), inputs)
+            results = list(map(backend.download, outputs, call.outputs))
+            inputs += outputs
+        finally:
+            for buffer in {id(each): each for each in inputs}.values():
+                backend.release(buffer)
+        return results
+
+    return run
+
+
+@pytest.fixture
+def checked():
+    """The target of the evaluator that reports a bad access."""
+    return dataclasses.replace(NUMPY_TARGET, locate=True)
+
+
+@pytest.fixture
+def own_kernels():
+    """Forgets the kernels that a test declares."""
+    yield
+    kr.reset()

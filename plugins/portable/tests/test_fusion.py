@@ -1,0 +1,164 @@
+"""`kr.jit` on shader backends changes how many launches there are, and no result.
+
+Set KERNELRY_FUZZ_ROUNDS for a long run.
+"""
+
+import dataclasses
+import os
+import random
+
+import numpy as np
+import pytest
+
+import kernelry as kr
+import kernelry_portable as kp
+from kernelry_portable.fusion import compiler
+from kernelry_portable.planning import lowering
+
+ROUNDS = int(os.environ.get("KERNELRY_FUZZ_ROUNDS", "1"))
+
+STEPS = [
+    lambda a, b: a + b,
+    lambda a, b: a * b * 0.5,
+    lambda a, b: a - 0.25 * b,
+    lambda a, b: kr.tanh(a),
+    lambda a, b: a / (1 + b * b),
+    lambda a, b: kr.where(kr.sin(b) > 2, b, -a),
+    lambda a, b: a.T,
+    lambda a, b: kr.flip(a, axis=1),
+    lambda a, b: a + b[1],
+    lambda a, b: a * b[:, 2:3],
+    lambda a, b: a - kr.mean(b, axis=0),
+    lambda a, b: a - kr.sum(b * b, axis=1, keepdims=True) / a.shape[0],
+    lambda a, b: a + kr.mean(b),
+    lambda a, b: a @ b / a.shape[0],
+    lambda a, b: kr.softmax(a, axis=-1),
+    lambda a, b: kr.concat([a[:3], b[3:]]),
+    lambda a, b: kr.pad(a[1:, :-2], [(0, 1), (2, 0)]),
+    lambda a, b: kr.reshape(kr.reshape(a, (2, -1)).T, a.shape),
+    lambda a, b: kr.cumulative_sum(a, axis=1) / a.shape[0],
+    lambda a, b: kr.dynamic_update_slice(a, b[:2], kr.asarray(1), axis=0),
+]
+
+
+def random_function(seed):
+    def function(values):
+        choose, values = random.Random(seed), list(values)
+        for _ in range(9):
+            values.append(choose.choice(STEPS)(choose.choice(values[-2:]), choose.choice(values)))
+        return kr.sum(values[-1] * values[0]), [values[-1], choose.choice(values)]
+
+    return function
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the launches that jit compiles."""
+    names, print_launch = [], compiler.print_launch
+
+    def spy(lowered, *rest):
+        names.append(lowered.name)
+        return print_launch(lowered, *rest)
+
+    monkeypatch.setattr(compiler, "print_launch", spy)
+    return names
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def test_random_programs_give_the_same_values_and_gradients(gpu_backend, monkeypatch):
+    monkeypatch.setattr(lowering, "_VECTORIZE_FROM", 1000)
+    first = ROUNDS * ["opencl", "webgpu", "webgl", "opengl"].index(gpu_backend)
+    for seed in range(first, first + ROUNDS):
+        side = [6, 36, 70, 132][seed % 4]
+        inputs = [normal(side, side, seed=k) for k in range(2)]
+        function = kr.value_and_grad(random_function(seed), has_aux=True)
+        with kr.use_backend("cpu"):
+            (_, expected), expected_gradients = function([kr.asarray(x) for x in inputs])
+        jitted = kr.jit(function)
+        for _ in range(2):
+            (_, results), gradients = jitted(inputs)
+            for got, wanted in zip(results + gradients, expected + expected_gradients, strict=True):
+                scale = 1e-4 * max(1, np.abs(wanted.numpy()).max())
+                np.testing.assert_allclose(got.numpy(), wanted.numpy(), atol=scale, err_msg=seed)
+
+
+def test_a_chain_with_a_broadcast_and_two_results_is_one_launch(gpu_backend, launches):
+    def chain(x, bias):
+        shifted = kr.exp(x.T) * 2 + bias
+        return shifted, kr.sqrt(abs(shifted)) - shifted
+
+    x, bias = normal(8, 5), normal(8)
+    shifted, result = kr.jit(chain)(x, bias)
+    expected = np.exp(x.T) * 2 + bias
+    np.testing.assert_allclose(shifted.numpy(), expected, atol=1e-5)
+    np.testing.assert_allclose(result.numpy(), np.sqrt(abs(expected)) - expected, atol=1e-5)
+    assert len(launches) == 1
+
+
+def test_a_strangers_kernel_joins_the_loads_and_stores_of_a_reduction(
+    gpu_backend, launches, own_kernels
+):
+    @kr.spec
+    def Cube(x: kr.Meta):
+        return x
+
+    kp.kernel(Cube)(lambda i, x: x[i] ** 3)
+
+    def function(x):
+        return kr.run_kernel("Cube", [kr.sum(kr.run_kernel("Cube", [x]), axis=1)])
+
+    x = normal(3, 100)
+    np.testing.assert_allclose(kr.jit(function)(x).numpy(), (x**3).sum(1) ** 3, rtol=1e-4)
+    assert len(launches) == 1
+
+
+def test_fused_steps_round_as_their_dtypes_do(gpu_backend):
+    def function(x):
+        return kr.astype(kr.astype(x, kr.float16), kr.float32), kr.astype(x, kr.int8) * 3 > 0
+
+    x = normal(50) * 40
+    halves, signs = kr.jit(function)(x)
+    np.testing.assert_array_equal(halves.numpy(), x.astype(np.float16))
+    np.testing.assert_array_equal(signs.numpy(), x.astype(np.int8) * np.int8(3) > 0)
+
+
+def test_fusion_keeps_within_the_bindings(gpu_backend, launches, monkeypatch):
+    backend = kr.find_backend(gpu_backend)
+    monkeypatch.setattr(backend, "limits", dataclasses.replace(backend.limits, bindings=4))
+    terms = [normal(9, seed=k) for k in range(7)]
+    result = kr.jit(lambda terms: sum(terms[1:], terms[0]))(terms)
+    np.testing.assert_allclose(result.numpy(), sum(terms), atol=1e-6)
+    assert len(launches) == 3
+
+
+def test_a_read_is_not_moved_past_an_update_in_place(gpu_backend):
+    cache = kr.Variable(np.arange(4, dtype=np.float32))
+
+    @kr.jit
+    def step(new, position):
+        doubled = cache * 2
+        cache.assign(kr.dynamic_update_slice(cache, new, position, axis=0))
+        return doubled + cache
+
+    new = np.full(1, 10, np.float32)
+    assert step(new, np.int32(1)).tolist() == [0, 12, 6, 9]
+    assert step(new, np.int32(3)).tolist() == [0, 30, 6, 16]
+
+
+def test_a_kernel_without_a_plan_replays_and_leaks_nothing(gpu_backend, own_kernels):
+    backend = kr.find_backend(gpu_backend)
+
+    def negate_on_the_host(call, x):
+        return backend.upload(-backend.download(x, call.output))
+
+    kr.register_kernel("Neg", gpu_backend, negate_on_the_host)
+    jitted, x = kr.jit(lambda x: -(x + 1) * 2), kr.asarray([1.0, 2.0])
+    assert jitted(x).tolist() == [-4, -6]
+    kr.memory()
+    held = backend.usage().buffers
+    assert jitted(x).tolist() == [-4, -6]
+    kr.memory()
+    assert backend.usage().buffers == held
