@@ -239,7 +239,7 @@ class Graph:
         index = importing.split_name(reference)[1] if isinstance(reference, str) else 0
         if index >= len(op.outputs):
             raise GraphError(
-                f"the {op.type} op {op.name!r} has {len(op.outputs)} output(s), so none numbered {index}"
+                f"the {op.type} op {op.name!r} has no output {index}: it has {len(op.outputs)}"
             )
         return op.outputs[index]
 

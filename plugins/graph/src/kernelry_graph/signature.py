@@ -91,17 +91,14 @@ class Signature:
         self.attributes = frozenset(name for name in names if name and name not in _FIXED_TYPES)
 
     def spread(self, count: int) -> list[Term]:
-        """Return the term of each of `count` inputs. At most one term may be a list."""
+        """Return the term of each of `count` inputs. Lists have equal lengths."""
         singles = sum(term.count is None for term in self.inputs)
-        has_list = singles < len(self.inputs)
-        if count < singles or (count > singles and not has_list):
-            at_least = "at least " if has_list else ""
+        lists = len(self.inputs) - singles
+        length, rest = divmod(count - singles, lists) if lists else (0, count - singles)
+        if length < 0 or rest:
+            at_least = "at least " if lists else ""
             raise GraphError(f"expected {at_least}{singles} input(s), got {count}")
-        return [
-            term
-            for term in self.inputs
-            for _ in range(1 if term.count is None else count - singles)
-        ]
+        return [term for term in self.inputs for _ in range(1 if term.count is None else length)]
 
     def derive(self, dtypes: Sequence[DType]) -> dict[str, Any]:
         """Return the attributes that follow from the inputs' dtypes."""

@@ -141,7 +141,10 @@ def _scalar_field(value: Any) -> tuple[str, Any]:
         return "type", encode_dtype(value)
     if isinstance(value, str):
         return "s", value.encode()
-    return {bool: "b", int: "i", float: "f"}[type(value)], value
+    for field, kind in (("b", bool), ("i", int), ("f", float)):
+        if isinstance(value, kind):
+            return field, value
+    raise GraphError(f"a GraphDef cannot hold the attribute value {value!r:.80}")
 
 
 def encode_attrs(messages: Any, attrs: Mapping[str, Any]) -> None:
@@ -157,7 +160,7 @@ def encode_attrs(messages: Any, attrs: Mapping[str, Any]) -> None:
         elif isinstance(value, Function):
             message.func.name = value.name
             encode_attrs(message.func.attr, value.attrs)
-        elif isinstance(value, tuple):
+        elif isinstance(value, tuple | list):
             message.list.SetInParent()
             for field, item in map(_scalar_field, value):
                 getattr(message.list, field).append(item)

@@ -1,13 +1,14 @@
 """Convolutions, their gradients and their fused forms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 import kernelry as kr
 from kernelry import Tensor
-from kernelry_graph.attributes import Array, Ints
+from kernelry_graph.attributes import Array, DType, Ints
+from kernelry_graph.mapping import Binding, OpMapping
 from kernelry_graph.ops.base import channel_axis, integers, ops, require, run
 from kernelry_graph.ops.matmul import with_fused_ops
 from kernelry_graph.ops.normalization import DEFAULT_EPSILON
@@ -117,23 +118,14 @@ def convolve_any(
     dilations: Ints = (),
     batch_dims: int = 1,
 ) -> Tensor:
-    """One, two or three spatial axes, after any number of batch axes."""
+    """Two or three spatial axes, after any number of batch axes."""
     rank, batch = filter.ndim - 2, x.shape[:batch_dims]
-    require(rank in (1, 2, 3) and x.ndim == batch_dims + rank + 1, "the ranks don't match")
+    require(rank in (2, 3) and x.ndim == batch_dims + rank + 1, "the ranks don't match")
     axes = "DHW"[-rank:]
     layout = f"N{axes}C" if data_format == "CHANNELS_LAST" else f"NC{axes}"
     attrs = sliding(strides, padding, layout, dilations, explicit_paddings)
     x = kr.reshape(x, (int(np.prod(batch)), *x.shape[batch_dims:]))
-    if rank > 1:
-        y = _convolve(f"Conv{rank}D", x, filter, attrs)
-    else:
-        height = layout.index("W")
-        attrs["data_format"] = layout.replace("W", "HW")
-        for name, neutral in (("strides", 1), ("dilations", 1), ("pad", (0, 0))):
-            if isinstance(attrs[name], list):
-                attrs[name].insert(0, neutral)
-        y = _convolve("Conv2D", kr.expand_dims(x, axis=height), filter[None], attrs)
-        y = kr.squeeze(y, axis=height)
+    y = _convolve(f"Conv{rank}D", x, filter, attrs)
     return kr.reshape(y, (*batch, *y.shape[1:]))
 
 
@@ -175,11 +167,21 @@ def _fused(kernel: str) -> Callable[..., Tensor]:
     return compute
 
 
-ops.register(
-    "_FusedConv2D",
-    "T, T, num_args*T -> T",
-    ignores=f"{_CUDNN} TArgs num_host_args filter_format",
-)(_fused("FusedConv2D"))
+class _FusedConvolution(OpMapping):
+    """Since TensorFlow 2.11 the op also lists its arguments' dtypes."""
+
+    def bind(self, attrs: Mapping[str, Any], dtypes: Sequence[DType]) -> Binding:
+        return super().bind({**attrs, "TArgs": tuple(dtypes[2:])}, dtypes)
+
+
+ops.add(
+    _FusedConvolution(
+        "_FusedConv2D",
+        "T, T, num_args*T -> T",
+        _fused("FusedConv2D"),
+        ignores=(_CUDNN, "TArgs", "num_host_args", "filter_format"),
+    )
+)
 ops.register("FusedDepthwiseConv2dNative _FusedDepthwiseConv2dNative", "T, T, num_args*T -> T")(
     _fused("FusedDepthwiseConv2D")
 )

@@ -7,7 +7,7 @@ import numpy as np
 
 import kernelry as kr
 from kernelry import Tensor
-from kernelry_graph.attributes import Array, DType
+from kernelry_graph.attributes import Array, DType, Shape
 from kernelry_graph.ops.base import (
     along,
     channel_axis,
@@ -45,7 +45,12 @@ for _signature, _rows in _DIRECT.items():
     for _row in _rows.split():
         _type, _, _kernel = _row.partition("=")
         ops.register(_type, _signature)(direct(_kernel or _type))
-ops.register("AccumulateNV2", "N*T -> T", ignores="shape")(direct("AddN"))
+
+
+@ops.register("AccumulateNV2", "N*T -> T")
+def accumulate(*tensors: Tensor, shape: Shape | None = None) -> Tensor:
+    require(shape is None or shape.admits(tensors[0].shape), f"the inputs' shape is not {shape}")
+    return run("AddN", *tensors)
 
 
 def _unless_zero(test: Tensor, value: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Random ops. They draw from `kr.random`'s default generator, so seeds in a graph have no effect."""
+"""Random ops. They draw from the default generator of `kr.random`, and ignore their seeds."""
 
 import math
 

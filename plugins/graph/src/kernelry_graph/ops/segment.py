@@ -66,8 +66,7 @@ def _register_dense(name: str, reduce: Reducer, **when_sorted: float) -> None:
         return reduce(x, ids, integer(count))
 
     if name != "Mean":
-        types = f"UnsortedSegment{name} Segment{name}V2"
-        ops.register(types, "T, Tindices, const Tnumsegments -> T")(counted)
+        ops.register(f"UnsortedSegment{name}", "T, Tindices, const Tnumsegments -> T")(counted)
 
     @ops.register(f"Segment{name}", "T, const Tindices -> T")
     def in_order(x: Tensor, ids: Array) -> Tensor:
