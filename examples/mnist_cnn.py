@@ -16,7 +16,7 @@ import kernelry as kr
 BATCH_SIZE = 20
 LEARNING_RATE = 0.04
 MOMENTUM = 0.9
-SHAPES = [(5, 5, 1, 8), (8,), (3, 3, 8, 16), (16,), (400, 10), (10,)]
+SHAPES = [(5, 5, 1, 8), (8,), (3, 3, 8, 16), (16,), (256, 10), (10,)]
 
 
 def initial(shape: tuple[int, ...], rng: np.random.Generator) -> kr.Variable:
@@ -29,8 +29,7 @@ def predict(parameters: list[kr.Variable], images: kr.Tensor) -> kr.Tensor:
     """The logits of the ten digits."""
     filter1, bias1, filter2, bias2, weights, bias = parameters
     x = kr.conv2d(images, filter1, bias1, strides=2, activation="relu")
-    x = kr.conv2d(x, filter2, bias2, activation="relu")
-    x = kr.max_pool(x, 2)
+    x = kr.conv2d(kr.max_pool(x, 2), filter2, bias2, activation="relu")
     return kr.reshape(x, (x.shape[0], -1)) @ weights + bias
 
 
@@ -73,7 +72,7 @@ def main(arguments: list[str] | None = None) -> float:
     parser = argparse.ArgumentParser(description="Train a small CNN on MNIST digits.")
     parser.add_argument("data", type=Path, help="an .npz file of images and labels")
     parser.add_argument("--backend", help="a backend's name; the best that starts by default")
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
 
