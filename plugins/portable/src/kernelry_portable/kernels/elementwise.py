@@ -156,3 +156,8 @@ def add_n(plan: kp.Plan, tensors: list[kp.Array], *, out: kr.Meta) -> kp.Array:
         total = plan.map(_add_all, partial, tensors[:_ADDENDS_PER_LAUNCH])
         tensors = [total, *tensors[_ADDENDS_PER_LAUNCH:]]
     return tensors[0] if len(tensors) == 1 else plan.map(_add_all, out, tensors)
+
+
+@kp.plan("Identity")
+def identity(plan: kp.Plan, x: kp.Array) -> kp.Array:
+    return x
