@@ -59,3 +59,10 @@ def test_a_transposed_convolution_refuses_an_output_shape_that_does_not_fit():
 def test_a_resize_refuses_two_conventions_at_once():
     with pytest.raises(kr.InvalidArgumentError, match="not both"):
         kr.resize(kr.ones((1, 2, 2, 1)), 4, align_corners=True, half_pixel_centers=True)
+
+
+@pytest.mark.parametrize("name", ["filter_size", "strides", "dilations"])
+def test_a_window_beyond_the_reach_of_int32_is_refused(name):
+    window = {"filter_size": 2, "strides": 1, "pad": "same", name: 2**31}
+    with pytest.raises(kr.LimitError):
+        kr.max_pool(kr.ones((1, 7, 10, 2)), **window)

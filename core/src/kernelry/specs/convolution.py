@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from kernelry.errors import InvalidArgumentError
-from kernelry.specification import Inferred, Meta, spec
+from kernelry.specification import Inferred, Meta
 from kernelry.specs.epilogue import check_epilogue
 from kernelry.specs.floating import common_float
 from kernelry.specs.geometry import (
     Geometry,
-    Padding,
     Sizes,
     Sliding,
     per_axis,
     require_shape,
+    sliding_spec,
     window_geometry,
 )
 
@@ -54,59 +54,27 @@ def _declare_convolution(
 ) -> None:
     rank = len(layout) - 2
 
-    @spec(name=forward_name)
-    def forward(
-        x: Meta,
-        filter: Meta,
-        *,
-        strides: Sizes = 1,
-        pad: Padding = "valid",
-        data_format: str = layout,
-        dilations: Sizes | None = 1,
-        dim_rounding_mode: str | None = None,
-    ) -> Inferred:
+    @sliding_spec(forward_name, layout)
+    def forward(x: Meta, filter: Meta, *, sliding: Sliding) -> Inferred:
         """Cross-correlate ``x``, padded with zeros, with ``filter``."""
-        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
         geometry, attrs = _geometry(x.shape, filter.shape, rank, depthwise, sliding)
         dtype, cast = common_float(x=x, filter=filter)
         return Inferred(Meta(geometry.output_shape, dtype), attrs=attrs, cast=cast, facts=geometry)
 
-    @spec(name=input_name)
-    def backprop_input(
-        dy: Meta,
-        filter: Meta,
-        *,
-        input_shape: Sizes,
-        strides: Sizes = 1,
-        pad: Padding = "valid",
-        data_format: str = layout,
-        dilations: Sizes | None = 1,
-        dim_rounding_mode: str | None = None,
-    ) -> Inferred:
+    @sliding_spec(input_name, layout)
+    def backprop_input(dy: Meta, filter: Meta, *, input_shape: Sizes, sliding: Sliding) -> Inferred:
         """The transposed convolution: the gradient of the forward kernel's ``x``."""
         shape = per_axis("input_shape", input_shape, rank + 2, least=0)
-        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
         geometry, attrs = _geometry(shape, filter.shape, rank, depthwise, sliding)
         require_shape("dy", dy.shape, geometry.output_shape)
         dtype, cast = common_float(dy=dy, filter=filter)
         attrs["input_shape"] = shape
         return Inferred(Meta(shape, dtype), attrs=attrs, cast=cast, facts=geometry)
 
-    @spec(name=filter_name)
-    def backprop_filter(
-        x: Meta,
-        dy: Meta,
-        *,
-        filter_shape: Sizes,
-        strides: Sizes = 1,
-        pad: Padding = "valid",
-        data_format: str = layout,
-        dilations: Sizes | None = 1,
-        dim_rounding_mode: str | None = None,
-    ) -> Inferred:
+    @sliding_spec(filter_name, layout)
+    def backprop_filter(x: Meta, dy: Meta, *, filter_shape: Sizes, sliding: Sliding) -> Inferred:
         """The gradient of the forward kernel's ``filter``."""
         shape = per_axis("filter_shape", filter_shape, rank + 2, least=0)
-        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
         geometry, attrs = _geometry(x.shape, shape, rank, depthwise, sliding)
         require_shape("dy", dy.shape, geometry.output_shape)
         dtype, cast = common_float(x=x, dy=dy)
@@ -115,18 +83,14 @@ def _declare_convolution(
 
 
 def _declare_fused(name: str, *, depthwise: bool) -> None:
-    @spec(name=name)
+    @sliding_spec(name, "NHWC")
     def fused(
         x: Meta,
         filter: Meta,
         bias: Meta | None = None,
         prelu_activation_weights: Meta | None = None,
         *,
-        strides: Sizes = 1,
-        pad: Padding = "valid",
-        data_format: str = "NHWC",
-        dilations: Sizes | None = 1,
-        dim_rounding_mode: str | None = None,
+        sliding: Sliding,
         activation: str = "linear",
         leakyrelu_alpha: float = 0.2,
     ) -> Inferred:
@@ -135,7 +99,6 @@ def _declare_fused(name: str, *, depthwise: bool) -> None:
         ``bias`` and the PReLU weights broadcast against the output, but a vector always runs
         along the channels.
         """
-        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
         geometry, attrs = _geometry(x.shape, filter.shape, 2, depthwise, sliding)
         weights = prelu_activation_weights
         dtype, cast = common_float(x=x, filter=filter, bias=bias, prelu_activation_weights=weights)
@@ -170,23 +133,13 @@ def _dilation_geometry(x: Meta, filter: Meta, sliding: Sliding) -> tuple[Geometr
 
 
 def _declare_dilation(name: str, *, indices: bool) -> None:
-    @spec(name=name)
-    def dilation(
-        x: Meta,
-        filter: Meta,
-        *,
-        strides: Sizes = 1,
-        pad: Padding = "valid",
-        data_format: str = "NHWC",
-        dilations: Sizes | None = 1,
-        dim_rounding_mode: str | None = None,
-    ) -> Inferred:
+    @sliding_spec(name, "NHWC")
+    def dilation(x: Meta, filter: Meta, *, sliding: Sliding) -> Inferred:
         """Greyscale dilation: the greatest ``x + filter`` in each window, without the padding.
 
         Dilation2DArgmax gives that tap's flat index in ``x`` and in ``filter`` instead: the first
         of equals, and -1 for a window that holds only padding.
         """
-        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
         geometry, attrs = _dilation_geometry(x, filter, sliding)
         dtype, cast = common_float(x=x, filter=filter)
         output = Meta(geometry.output_shape, np.dtype("int32") if indices else dtype)
@@ -195,20 +148,9 @@ def _declare_dilation(name: str, *, indices: bool) -> None:
 
 
 def _declare_dilation_backprop(name: str, *, of_filter: bool) -> None:
-    @spec(name=name)
-    def backprop(
-        x: Meta,
-        filter: Meta,
-        dy: Meta,
-        *,
-        strides: Sizes = 1,
-        pad: Padding = "valid",
-        data_format: str = "NHWC",
-        dilations: Sizes | None = 1,
-        dim_rounding_mode: str | None = None,
-    ) -> Inferred:
+    @sliding_spec(name, "NHWC")
+    def backprop(x: Meta, filter: Meta, dy: Meta, *, sliding: Sliding) -> Inferred:
         """A gradient of Dilation2D: each ``dy`` goes to the tap that won its window."""
-        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
         geometry, attrs = _dilation_geometry(x, filter, sliding)
         require_shape("dy", dy.shape, geometry.output_shape)
         dtype, cast = common_float(x=x, filter=filter, dy=dy)

@@ -55,7 +55,8 @@ def NonMaxSuppressionV4(
 ) -> Inferred:
     """The indices, padded with zeros if asked, and how many of them are valid."""
     _check(boxes, scores, max_output_size, iou_threshold)
-    outputs = _INDICES, Meta((), _INDICES.dtype)
+    indices = Meta((max_output_size,), _INDICES.dtype) if pad_to_max_output_size else _INDICES
+    outputs = indices, Meta((), _INDICES.dtype)
     return Inferred(outputs, cast=common_float(boxes=boxes, scores=scores)[1])
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, NamedTuple, TypeAlias
 
-from kernelry.errors import InvalidArgumentError
+from kernelry.errors import InvalidArgumentError, LimitError
+from kernelry.specification import Inferred, Spec, spec
 from kernelry.specs.checks import integers, one_of, require
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -17,6 +20,9 @@ Padding: TypeAlias = str | int | Sequence[Sequence[int]]
 """``"same"``, ``"valid"``, one width for all sides, or a (before, after) pair an axis."""
 
 _AXIS_LETTERS = {2: "HW", 3: "DHW"}
+# These keep every position within the int32 of a device, and a padded copy within memory.
+_LONGEST_STEP = 2**30
+_MOST_PADDING = 2**24
 
 
 class Sliding(NamedTuple):
@@ -27,6 +33,34 @@ class Sliding(NamedTuple):
     data_format: str
     dilations: Sizes | None
     dim_rounding_mode: str | None
+
+
+def sliding_spec(name: str, layout: str) -> Callable[[Callable[..., Inferred]], Spec]:
+    """Declare a spec whose keyword ``sliding`` stands for the five attributes of a `Sliding`."""
+
+    def template(
+        *,
+        strides: Sizes = 1,
+        pad: Padding = "valid",
+        data_format: str = layout,
+        dilations: Sizes | None = 1,
+        dim_rounding_mode: str | None = None,
+    ) -> Sliding:
+        return Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
+
+    def decorate(function: Callable[..., Inferred]) -> Spec:
+        @wraps(function)
+        def infer(*inputs: Any, **attrs: Any) -> Inferred:
+            sliding = template(**{field: attrs.pop(field) for field in Sliding._fields})
+            return function(*inputs, sliding=sliding, **attrs)
+
+        parameters = dict(inspect.signature(function).parameters)
+        del parameters["sliding"]
+        parameters.update(inspect.signature(template).parameters)
+        vars(infer)["__signature__"] = inspect.Signature(list(parameters.values()))
+        return spec(name=name)(infer)
+
+    return decorate
 
 
 @dataclass(frozen=True)
@@ -158,6 +192,7 @@ def window_geometry(
         pad_before=tuple(pad_before),
         channels_last=channels_last,
     )
+    _check_limits(geometry)
     return geometry, Sliding(steps, padding, data_format, gaps, dim_rounding_mode)._asdict()
 
 
@@ -173,6 +208,22 @@ def require_shape(name: str, given: tuple[int, ...], expected: tuple[int, ...]) 
     if given != expected:
         raise InvalidArgumentError(
             f"{name} must have the forward output's shape {expected}, but has shape {given}"
+        )
+
+
+def _check_limits(geometry: Geometry) -> None:
+    if max(geometry.strides + geometry.dilations) > _LONGEST_STEP:
+        raise LimitError(
+            f"strides {geometry.strides} and dilations {geometry.dilations} "
+            f"may be at most {_LONGEST_STEP:,}"
+        )
+    extents = zip(geometry.pad_before, geometry.in_size, geometry.pad_after, strict=True)
+    padded, pixels = tuple(map(sum, extents)), math.prod(geometry.in_size)
+    most = max(_MOST_PADDING, 8 * pixels)
+    if max(math.prod(size or 1 for size in padded) - pixels, geometry.taps - pixels) > most:
+        raise LimitError(
+            f"the windows pad an input of {geometry.in_size} to {padded}, past the limit of "
+            f"{most:,} positions of padding; use a smaller window, dilation or padding"
         )
 
 

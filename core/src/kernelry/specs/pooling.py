@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from kernelry.dtypes import kind_of
-from kernelry.specification import Inferred, Meta, spec
+from kernelry.specification import Inferred, Meta
 from kernelry.specs.floating import common_float
 from kernelry.specs.geometry import (
     Geometry,
-    Padding,
     Sizes,
     Sliding,
     per_axis,
     require_shape,
+    sliding_spec,
     window_geometry,
 )
 
@@ -38,35 +38,21 @@ def _ordered(x: Meta) -> tuple[np.dtype[Any], dict[str, np.dtype[Any]]]:
 
 
 def _declare_pool(name: str, layout: str, *, maximum: bool) -> None:
-    @spec(name=name)
-    def pool(
-        x: Meta,
-        *,
-        filter_size: Sizes,
-        strides: Sizes = 1,
-        pad: Padding = "valid",
-        data_format: str = layout,
-        dilations: Sizes | None = 1,
-        dim_rounding_mode: str | None = None,
-    ) -> Inferred:
+    @sliding_spec(name, layout)
+    def pool(x: Meta, *, filter_size: Sizes, sliding: Sliding) -> Inferred:
         """Each window's mean or maximum: NaN or the lowest value if it holds only padding."""
-        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
         geometry, attrs = _geometry(x, filter_size, layout, sliding)
         dtype, cast = _ordered(x) if maximum else common_float(x=x)
         return Inferred(Meta(geometry.output_shape, dtype), attrs=attrs, cast=cast, facts=geometry)
 
 
 def _declare_argmax(name: str, layout: str) -> None:
-    @spec(name=name)
+    @sliding_spec(name, layout)
     def pool_with_argmax(
         x: Meta,
         *,
         filter_size: Sizes,
-        strides: Sizes = 1,
-        pad: Padding = "valid",
-        data_format: str = layout,
-        dilations: Sizes | None = 1,
-        dim_rounding_mode: str | None = None,
+        sliding: Sliding,
         include_batch_in_index: bool = False,
         propagate_nan: bool = False,
     ) -> Inferred:
@@ -75,7 +61,6 @@ def _declare_argmax(name: str, layout: str) -> None:
         The first of equals wins, and a window of only padding has index -1. NaN counts as -inf,
         as in TensorFlow.js, unless ``propagate_nan`` makes it the maximum, as it is in MaxPool.
         """
-        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
         geometry, attrs = _geometry(x, filter_size, layout, sliding)
         dtype, cast = _ordered(x)
         outputs = Meta(geometry.output_shape, dtype), Meta(geometry.output_shape, np.dtype("int32"))
@@ -83,40 +68,21 @@ def _declare_argmax(name: str, layout: str) -> None:
 
 
 def _declare_gradients(average_name: str, maximum_name: str, layout: str) -> None:
-    @spec(name=average_name)
+    @sliding_spec(average_name, layout)
     def average_gradient(
-        dy: Meta,
-        input: Meta,
-        *,
-        filter_size: Sizes,
-        strides: Sizes = 1,
-        pad: Padding = "valid",
-        data_format: str = layout,
-        dilations: Sizes | None = 1,
-        dim_rounding_mode: str | None = None,
+        dy: Meta, input: Meta, *, filter_size: Sizes, sliding: Sliding
     ) -> Inferred:
         """Share each ``dy`` evenly over its window. Only the shape of ``input`` matters."""
-        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
         geometry, attrs = _geometry(input, filter_size, layout, sliding)
         require_shape("dy", dy.shape, geometry.output_shape)
         dtype, cast = common_float(dy=dy)
         return Inferred(Meta(input.shape, dtype), attrs=attrs, cast=cast, facts=geometry)
 
-    @spec(name=maximum_name)
+    @sliding_spec(maximum_name, layout)
     def maximum_gradient(
-        dy: Meta,
-        input: Meta,
-        output: Meta | None = None,
-        *,
-        filter_size: Sizes,
-        strides: Sizes = 1,
-        pad: Padding = "valid",
-        data_format: str = layout,
-        dilations: Sizes | None = 1,
-        dim_rounding_mode: str | None = None,
+        dy: Meta, input: Meta, output: Meta | None = None, *, filter_size: Sizes, sliding: Sliding
     ) -> Inferred:
         """Send each ``dy`` to its window's first maximum. ``output`` is not read."""
-        sliding = Sliding(strides, pad, data_format, dilations, dim_rounding_mode)
         geometry, attrs = _geometry(input, filter_size, layout, sliding)
         require_shape("dy", dy.shape, geometry.output_shape)
         if output is not None:
