@@ -21,6 +21,7 @@ class GPTConfig:
     Attributes:
         context: The most tokens that the model sees at once.
         expansion: How much wider than `width` the hidden layer of each block is.
+        initial_std: The spread of the first weights. Narrow models learn sooner with more.
         lora_rank: If above 0, only adapters of this rank on the blocks' matrices are trained.
     """
 
@@ -36,6 +37,7 @@ class GPTConfig:
     bias: bool = False
     approximate_gelu: bool = True
     dropout: float = 0.0
+    initial_std: float = 0.02
     lora_rank: int = 0
 
     def __post_init__(self) -> None:
@@ -91,9 +93,9 @@ class Block(Module):
     def __init__(self, config: GPTConfig, random: np.random.Generator | None) -> None:
         self.config = config
         width, hidden = config.width, config.expansion * config.width
-        linear = functools.partial(Linear, random=random, bias=config.bias)
+        linear = functools.partial(Linear, random=random, bias=config.bias, std=config.initial_std)
         # As in GPT-2, what adds to the residual stream starts smaller the deeper the model is.
-        residual_std = 0.02 / math.sqrt(2 * config.layers)
+        residual_std = config.initial_std / math.sqrt(2 * config.layers)
         self.attention_norm = _norm(config)
         self.qkv = linear(width, 3 * width)
         self.projection = linear(width, width, std=residual_std)
@@ -147,9 +149,11 @@ class GPT(Module):
     def __init__(self, config: GPTConfig, seed: int | None = 0) -> None:
         random = None if seed is None else np.random.default_rng(seed)
         self.config = config
-        self.tokens = Embedding(config.vocabulary, config.width, random)
-        learned = config.positions == "learned"
-        self.positions = Embedding(config.context, config.width, random) if learned else None
+        embedding = functools.partial(
+            Embedding, width=config.width, random=random, std=config.initial_std
+        )
+        self.tokens = embedding(config.vocabulary)
+        self.positions = embedding(config.context) if config.positions == "learned" else None
         self.dropout = Dropout(config.dropout)
         self.blocks = [Block(config, random) for _ in range(config.layers)]
         self.norm = _norm(config)

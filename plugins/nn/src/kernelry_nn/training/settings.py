@@ -77,8 +77,8 @@ class Preset(NamedTuple):
 
 PRESETS = {
     "small": Preset(
-        GPTConfig(1, context=64, layers=4, heads=4, width=128),
-        Settings(steps=2000, batch_size=12, learning_rate=3e-3),
+        GPTConfig(1, context=64, layers=4, heads=4, width=128, initial_std=0.05),
+        Settings(steps=2000, batch_size=12, learning_rate=2e-3),
     ),
     "medium": Preset(
         GPTConfig(1, context=256, layers=6, heads=6, width=384, dropout=0.2),

@@ -1,0 +1,64 @@
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import kernelry as kr
+import kernelry_nn as nn
+from kernelry_nn.generation import Decoder, generate_tokens
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+CONFIG = nn.GPTConfig(4, context=8, layers=2, heads=2, width=16, initial_std=0.3)
+
+
+def log_probabilities(model, tokens):
+    logits = model(kr.asarray(tokens)).numpy()
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+
+
+@pytest.mark.parametrize("positions", ["learned", "rotary"])
+def test_a_cache_gives_the_logits_of_the_whole_text_and_slides_when_full(positions):
+    model = nn.GPT(replace(CONFIG, positions=positions))
+    tokens = np.random.default_rng(0).integers(0, 4, (2, 10), np.int32)
+    decoder = Decoder(model, rows=2, capacity=99)
+    got = [decoder.start(tokens[:, :3]), *(decoder.extend(tokens[:, n]) for n in range(3, 10))]
+    within, slid = model(kr.asarray(tokens[:, :8]))[:, 2:], model(kr.asarray(tokens[:, 5:]))[:, 3:]
+    np.testing.assert_allclose(np.stack(got, 1), np.hstack([within, slid]), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "expected"),
+    [
+        (nn.Sampling(), [0.1, 0.4, 0.2, 0.3]),
+        (nn.Sampling(temperature=0), [0, 1, 0, 0]),
+        (nn.Sampling(temperature=1e-320), [0, 1, 0, 0]),
+        (nn.Sampling(temperature=0.5), np.array([1, 16, 4, 9]) / 30),
+        (nn.Sampling(top_k=2), [0, 4 / 7, 0, 3 / 7]),
+        (nn.Sampling(top_k=99, top_p=0.75), [0, 4 / 9, 2 / 9, 3 / 9]),
+    ],
+)
+def test_tokens_are_drawn_with_the_probabilities_asked_for(sampling, expected):
+    logits, random = np.log(np.float32([0.1, 0.4, 0.2, 0.3])), np.random.default_rng(0)
+    counts = Counter(sampling.choose(logits, random) for _ in range(2000))
+    assert sorted(counts) == np.flatnonzero(expected).tolist()
+    np.testing.assert_allclose([counts[token] / 2000 for token in range(4)], expected, atol=0.03)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_beam_search_as_wide_as_the_tree_finds_the_likeliest_text(seed):
+    model = nn.GPT(CONFIG, seed)
+    texts = np.array([(1, *rest) for rest in itertools.product(range(4), repeat=3)], np.int32)
+    chosen = np.take_along_axis(log_probabilities(model, texts[:, :-1]), texts[:, 1:, None], 2)
+    found = generate_tokens(Decoder(model, 16, 4), [1], 3, nn.Sampling(beams=16))
+    assert list(found) == texts[chosen.sum((1, 2)).argmax(), 1:].tolist()
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_generation_stops_before_the_end_token(beams):
+    model, sampling = nn.GPT(CONFIG), nn.Sampling(temperature=0, beams=beams)
+    likeliest = int(log_probabilities(model, [[1]]).argmax())
+    tokens = list(generate_tokens(Decoder(model, beams, 8), [1], 7, sampling, end_token=likeliest))
+    assert likeliest not in tokens and len(tokens) < 7

@@ -1,0 +1,82 @@
+import json
+import os
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import kernelry as kr
+import kernelry_nn as nn
+from kernelry_nn.storage import gpt2
+
+NAME = "distilbert/distilgpt2"
+PROMPT = "The capital of France"
+
+# What GPT2LMHeadModel.generate(do_sample=False) of `transformers` adds to the prompt.
+GREEDY = ", the capital of"
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    try:
+        return gpt2.download(NAME)
+    except nn.CheckpointError as error:
+        pytest.skip(f"{NAME} cannot be downloaded: {error}")
+
+
+def test_distilgpt2s_logits_and_text_match_those_of_transformers(distilgpt2, on_cpu):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model, tokenizer, _ = nn.load(NAME)
+    tokens = tokenizer.encode(PROMPT + GREEDY)[None]
+    reference = transformers.GPT2LMHeadModel.from_pretrained(distilgpt2).eval()
+    expected = reference(torch.tensor(tokens)).logits.detach().numpy()
+    np.testing.assert_allclose(model(kr.asarray(tokens)).numpy(), expected, rtol=0, atol=1e-3)
+    assert tokenizer.decode(expected[0, 3:-1].argmax(axis=-1).tolist()) == GREEDY
+
+
+def test_distilgpt2s_greedy_text_is_the_same_on_every_backend(distilgpt2, backend):
+    model, tokenizer, _ = nn.load(distilgpt2)
+    assert "".join(nn.generate(model, tokenizer, PROMPT, 4, nn.Sampling(temperature=0))) == GREEDY
+
+
+@pytest.fixture
+def folder(tmp_path, text, on_cpu):
+    """A GPT-2 folder whose weights are all ones."""
+    tokenizer = nn.BytePairTokenizer.fit([text], 260)
+    shapes = {"wte": (260, 8), "wpe": (16, 8), "ln_f": (8,), "h.0.ln_1": (8,), "h.0.ln_2": (8,)}
+    shapes |= {"h.0.attn.c_attn": (8, 24), "h.0.attn.c_proj": (8, 8)}
+    shapes |= {"h.0.mlp.c_fc": (8, 32), "h.0.mlp.c_proj": (32, 8)}
+    weights = {f"{name}.weight": np.ones(shape, np.float16) for name, shape in shapes.items()}
+    weights |= {f"{n}.bias": np.ones(s[-1], np.float16) for n, s in shapes.items() if n[0] != "w"}
+    safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
+    (tmp_path / "tokenizer.json").write_text(tokenizer.to_json(), "utf-8")
+    sizes = {"vocab_size": 260, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}))
+    assert nn.load(tmp_path).gpt.config.width == 8
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "llama"}, "only 'gpt2'"),
+        ({"activation_function": "relu"}, "activation_function"),
+        ({"tie_word_embeddings": False}, "untied"),
+        ({"n_head": 3}, "must divide"),
+        ({"n_layer": 10**12}, "too few"),
+        ({"n_positions": 15}, "has shape"),
+        ({"vocab_size": 200}, "has 260 tokens"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(folder, change, cause):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(nn.CheckpointError, match=cause):
+        nn.load(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_file_that_was_cut_short_is_named(folder, name):
+    os.truncate(folder / name, (folder / name).stat().st_size // 2)
+    with pytest.raises(nn.CheckpointError, match=name):
+        nn.load(folder)
