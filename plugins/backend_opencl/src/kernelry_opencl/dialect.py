@@ -22,7 +22,6 @@ _TEMPLATES = {
     "bitcast_to_float": "as_float({0})",
     "min.float32": "fmin({0}, {1})",
     "max.float32": "fmax({0}, {1})",
-    "rough_log": "log({0})",
     "fast_exp": "native_exp({0})",
     "multiply_high": "mul_hi({0}, {1})",
     "power": "pow({0}, {1})",
@@ -125,7 +124,7 @@ OPENCL = kp.C99.extended(
 
 def dialect_for(backend: Any) -> kp.Dialect:
     """Return the dialect for a backend's device."""
-    if "NVIDIA" not in backend.device.platform.name:
+    if "NVIDIA" not in backend.device.platform.name or backend.device.address_bits != 64:
         return OPENCL
     templates = kp.calls("shuffle_xor", arity=2)
     return OPENCL.extended("opencl", templates=templates, helpers=_NVIDIA_HELPERS)

@@ -29,9 +29,9 @@ _FACTORY = kp.ShaderFactory(
 @kr.hookimpl
 def kernelry_register(registry: kr.Registry) -> None:
     registry.register_backend("opencl", _FACTORY, priority=40, inherits=("portable",))
+    importlib.import_module("kernelry_opencl.tensor_cores")
 
 
 @kr.hookimpl
 def kernelry_dialects(dialects: dict[str, kp.Dialect]) -> None:
     dialects.update(opencl=OPENCL)
-    importlib.import_module("kernelry_opencl.tensor_cores")

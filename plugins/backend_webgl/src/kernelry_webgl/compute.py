@@ -75,8 +75,16 @@ class OpenGLBackend(GLBackend):
         return kp.Buffer(handle, capacity, min(capacity, self.limits.binding_bytes))
 
     def write_now(self, buffer: kp.Buffer, data: Words) -> None:
-        self.gl.memory_barrier(_BEFORE_TRANSFERS)
-        buffer.handle.write(data)
+        # NVIDIA's driver lets a direct write overtake shaders that still use the buffer, whatever
+        # the barriers. A copy waits its turn.
+        source = data.view(np.uint8)
+        for offset in range(0, data.nbytes, _STAGING_BYTES):
+            part = source[offset : offset + _STAGING_BYTES]
+            staging = self.gl.buffer(part)
+            self.check_allocation(staging)
+            self.gl.memory_barrier(_BEFORE_TRANSFERS)
+            self.gl.copy_buffer(buffer.handle, staging, part.nbytes, write_offset=offset)
+            staging.release()
 
     def read_now(self, buffer: kp.Buffer, data: Words) -> None:
         # A driver may move a buffer that the host has mapped into host memory, for good.

@@ -45,9 +45,9 @@ class Layout(NamedTuple):
 
 HOPPER_VARIANTS = (
     Variant("wgmma", 128, 256, 4, 1, 1.0, 1),
-    Variant("wgmma", 128, 192, 5, 1, 0.93, 1),
-    Variant("wgmma", 128, 128, 3, 0, 0.85, 2),
-    Variant("wgmma", 64, 64, 3, 0, 0.45, 4),
+    Variant("wgmma", 128, 192, 5, 1, 0.88, 1),
+    Variant("wgmma", 128, 128, 3, 0, 0.8, 2),
+    Variant("wgmma", 64, 64, 3, 0, 0.5, 4),
 )
 # The last needs only the 48 KB of shared memory that the driver admits to.
 AMPERE_VARIANTS = (Variant("mma", 128, 128, 2, 0, 0.4, 2), Variant("mma", 128, 64, 2, 0, 0.3, 3))
