@@ -45,6 +45,8 @@ def sparse_reshape(
             f"SparseReshape: a tensor of shape {old} cannot take the shape {new_shape.tolist()}, "
             "which may hold one -1 and must give as many elements"
         )
+    if max(math.prod(length or 1 for length in shape) for shape in (old, new)) >= 2**63:
+        raise kr.LimitError(f"SparseReshape: {old} or {new} is past the limit of 2**63 positions")
     positions = ravel(indices, old)
     if np.any(positions < 0):
         raise kr.InvalidArgumentError(f"SparseReshape: input_indices must lie within {old}")

@@ -1,7 +1,6 @@
 """Reading and writing at positions held in a tensor."""
 
 import math
-from typing import Any
 
 import kernelry as kr
 import kernelry_portable as kp
@@ -36,7 +35,7 @@ def ravel_index(i: kp.Value, indices: kp.Input, *, shape: tuple[int, ...]) -> kp
 
 
 @kp.plan("LastOccurrence")
-def find_last_occurrence(plan: kp.Plan, ids: kp.Array, *, size: int) -> Any:
+def find_last_occurrence(plan: kp.Plan, ids: kp.Array, *, size: int) -> kp.Array:
     return last_occurrence(plan, ids, size)
 
 
@@ -48,7 +47,7 @@ def _replace_rows(i: kp.Value, tensor: kp.Input, updates: kp.Input, last: kp.Inp
 @kp.plan("TensorScatterUpdate")
 def tensor_scatter_update(
     plan: kp.Plan, tensor: kp.Array, indices: kp.Array, updates: kp.Array, *, facts: tuple[int, ...]
-) -> Any:
+) -> kp.Array:
     if updates.size == 0:
         return tensor
     rows = updates.reshape((-1, math.prod(tensor.shape[len(facts) :])))
@@ -59,7 +58,9 @@ def tensor_scatter_update(
 
 
 @kp.plan("UnsortedSegmentSum")
-def unsorted_segment_sum(plan: kp.Plan, x: kp.Array, ids: kp.Array, *, num_segments: int) -> Any:
+def unsorted_segment_sum(
+    plan: kp.Plan, x: kp.Array, ids: kp.Array, *, num_segments: int
+) -> kp.Array:
     return sum_segments(
         plan, x.reshape((ids.size, math.prod(x.shape[ids.ndim :]))), ids, num_segments
     )

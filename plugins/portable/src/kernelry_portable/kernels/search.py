@@ -1,7 +1,5 @@
 """Sorting, searching and counting."""
 
-from typing import Any
-
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_portable.kernels.segments import count_ids, sum_segments
@@ -62,10 +60,12 @@ def _report(i: kp.Value, counts: kp.Input, *, most: int, out: kr.Meta) -> kp.Val
 
 @kp.plan("Bincount")
 @kp.plan("DenseBincount")
-def bincount(plan: kp.Plan, x: kp.Array, weights: Any, *, size: int, out: kr.Meta) -> Any:
+def bincount(
+    plan: kp.Plan, x: kp.Array, weights: kp.Array | None, *, size: int, out: kr.Meta
+) -> kp.Array:
     binary = plan.call.attrs.get("binary_output", False)
     bins = plan.map(_bins_by_row, x.meta, x, size=size) if out.ndim == 2 else x
-    if plan.call.facts and not binary:
+    if weights is not None and plan.call.facts and not binary:
         return sum_segments(plan, weights.reshape((x.size, 1)), bins, out.size)
     counts = count_ids(plan, bins, out.size)
     return plan.map(_report, out, counts, most=kp.dynamic(1 if binary else x.size))

@@ -66,7 +66,7 @@ def _sum_ranges(
     return total
 
 
-def sum_segments(plan: kp.Plan, rows: kp.Array, ids: kp.Array, size: int) -> Any:
+def sum_segments(plan: kp.Plan, rows: kp.Array, ids: kp.Array, size: int) -> kp.Array:
     """A matrix whose row `k`, below `size`, is the sum of the rows with the id `k`."""
     count, width = rows.shape
     result = kr.Meta((size, width), rows.dtype)
@@ -96,7 +96,7 @@ def _tally(
     unmarked: int,
     mark: Callable[[kp.Output, kp.Value, kp.Value], object],
     from_range: Callable[[kp.Value, kp.Input, kp.Input], kp.Value],
-) -> Any:
+) -> kp.Array:
     """An int32 for each id: by an integer atomic, whose order can't show, or else by sorting."""
     meta = kr.Meta((size,), kp.int32)
     if ids.size == 0:
@@ -108,7 +108,7 @@ def _tally(
     return plan.map(from_range, meta, *_sort_ids(plan, ids, size))
 
 
-def count_ids(plan: kp.Plan, ids: kp.Array, size: int) -> Any:
+def count_ids(plan: kp.Plan, ids: kp.Array, size: int) -> kp.Array:
     """How often each id below `size` occurs."""
 
     def length(i: kp.Value, order: kp.Input, starts: kp.Input) -> kp.Value:
@@ -117,7 +117,7 @@ def count_ids(plan: kp.Plan, ids: kp.Array, size: int) -> Any:
     return _tally(plan, ids, size, 0, lambda counts, slot, _: counts.atomic_add(slot, 1), length)
 
 
-def last_occurrence(plan: kp.Plan, ids: kp.Array, size: int) -> Any:
+def last_occurrence(plan: kp.Plan, ids: kp.Array, size: int) -> kp.Array:
     """The last position of each id below `size`, or -1."""
 
     def last(i: kp.Value, order: kp.Input, starts: kp.Input) -> kp.Value:

@@ -65,8 +65,7 @@ def _join(plan: kp.Plan, parts: list[kp.Array]) -> kp.Array:
     if len(parts) == 1:
         return parts[0]
     meta = kr.Meta((parts[0].shape[0], sum(part.shape[1] for part in parts)), parts[0].dtype)
-    joined: kp.Array = plan.map(_join_columns, meta, parts)
-    return joined
+    return plan.map(_join_columns, meta, parts)
 
 
 @kp.plan("Concat")

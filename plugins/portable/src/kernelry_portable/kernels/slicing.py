@@ -113,7 +113,7 @@ def _write_window(group: kp.Group, update: kp.Input, start: kp.Input, x: kp.Outp
 @kp.plan("DynamicUpdateSlice", override=True)
 def dynamic_update_slice_in_place(
     plan: kp.Plan, x: kp.Array, update: kp.Array, start: kp.Array, *, axis: int
-) -> Any:
+) -> kp.Array:
     if update.size == 0:
         return x
     x, update = (each.reshape(around(each.shape, axis)) for each in (x, update))
