@@ -75,7 +75,8 @@ class Case:
     """A call and its result.
 
     With `outputs` None the call must be refused, unless a backend is named as the `oracle`,
-    whose result or refusal is then the one expected.
+    whose result or refusal is then the one expected. An `erratum` says why a recorded case's
+    outputs are not those in its file.
     """
 
     kernel: str
@@ -85,6 +86,7 @@ class Case:
     tolerances: Tolerances = field(default_factory=lambda: VALUES)
     gradients: Gradients | None = None
     oracle: str | None = None
+    erratum: str = ""
 
     def __str__(self) -> str:
         inputs = [

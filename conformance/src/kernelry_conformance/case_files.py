@@ -16,6 +16,7 @@ from kernelry.dtypes import as_dtype, kind_of
 from kernelry_conformance.case import Case, Expected, Gradients, Inputs
 from kernelry_conformance.comparison import CASE_FILES
 from kernelry_conformance.draws import Array, DType
+from kernelry_conformance.errata import corrected
 
 FORMAT_VERSION = 1
 _SUFFIXES = (".jsonl", ".ndjson")
@@ -60,7 +61,8 @@ def _read_file(file: Path) -> Iterator[RecordedCase]:
             if not isinstance(record, dict):
                 raise ValueError(f"expected one JSON object a line, got {_brief(record)}")
             if "kind" not in record:
-                yield RecordedCase(str(record.get("id", f"{file.name}:{number}")), _case(record))
+                name = str(record.get("id", f"{file.name}:{number}"))
+                yield RecordedCase(name, corrected(_case(record), record))
         except json.JSONDecodeError as error:
             raise CaseFileError(
                 f"{file}, line {number}, column {error.colno}: not valid JSON ({error.msg}); "

@@ -71,17 +71,17 @@ def compare(
         raise MismatchError(f"{what} has dtype {actual.dtype}, expected {expected.dtype}")
     if actual.shape != expected.shape:
         raise MismatchError(f"{what} has shape {actual.shape}, expected {expected.shape}")
-    if np.array_equal(actual, expected):
+    differs = actual != expected
+    places = np.flatnonzero(differs if checked is None else differs & checked)
+    if not places.size:
         return
-    tolerance = tolerance_for(expected.dtype, tolerances)
-    excess = _excess(widened(actual).ravel(), widened(expected).ravel(), tolerance)
-    if checked is not None:
-        excess[~checked.ravel()] = 0
-    wrong = np.count_nonzero(excess)
-    if wrong:
-        worst = tuple(map(int, np.unravel_index(np.argmax(excess), expected.shape)))
+    relative, absolute = tolerance = tolerance_for(expected.dtype, tolerances)
+    scaled = Tolerance(relative, absolute and absolute * _scale(expected))
+    excess = _excess(widened(actual.ravel()[places]), widened(expected.ravel()[places]), scaled)
+    if wrong := np.count_nonzero(excess):
+        worst = tuple(map(int, np.unravel_index(places[np.argmax(excess)], expected.shape)))
         allowed = (
-            f"relative tolerance {tolerance.relative:g}, absolute {tolerance.absolute:g}"
+            f"relative tolerance {relative:g}, absolute {scaled.absolute:.3g}"
             if any(tolerance)
             else "must be exact"
         )
@@ -91,18 +91,19 @@ def compare(
         )
 
 
+def _scale(expected: Array) -> float:
+    magnitudes = np.abs(widened(expected))
+    finite = magnitudes[np.isfinite(magnitudes)]
+    return max(1.0, float(np.median(finite))) if finite.size else 1.0
+
+
 def _excess(actual: Array, expected: Array, tolerance: Tolerance) -> Array:
-    """How far each element is beyond the tolerance: zero where it is within it."""
-    excess: Array
+    """How far each of some unequal elements is beyond the tolerance; zero if it is within it."""
     if kind_of(expected.dtype) not in "fc":
-        distance = np.abs(actual.astype(np.float64) - expected.astype(np.float64))
-        excess = np.where(actual == expected, 0.0, np.maximum(distance, 1.0))
-        return excess
+        return np.asarray(np.maximum(np.abs(np.subtract(actual, expected, dtype=float)), 1))
     with np.errstate(all="ignore"):
-        finite = np.isfinite(expected)
-        scale = max(1.0, float(np.median(np.abs(expected[finite])))) if finite.any() else 1.0
-        allowed = tolerance.relative * np.abs(expected) + tolerance.absolute * scale
+        allowed = tolerance.relative * np.abs(expected) + tolerance.absolute
         beyond = np.maximum(np.abs(actual - expected) - allowed, 0)
-    same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-    excess = np.where(same, 0.0, np.where(finite & np.isfinite(actual), beyond, np.inf))
-    return excess
+    both_nan = np.isnan(actual) & np.isnan(expected)
+    both_finite = np.isfinite(actual) & np.isfinite(expected)
+    return np.where(both_nan, 0.0, np.where(both_finite, beyond, np.inf))

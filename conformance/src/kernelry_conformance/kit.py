@@ -21,7 +21,7 @@ class Options(TypedDict, total=False):
     dtypes: Sequence[DTypeLike]
     """The dtypes that drawn inputs take in turn: float32, float16 and float64 by default.
 
-    The first is always run, and the others where the backend has them.
+    Those that the backend lacks are left out, except in the very first run of a kernel.
     """
     tolerance: comparison.Tolerances
     """`{dtype name: (relative, absolute)}` in place of the defaults, or `kit.EXACT`."""

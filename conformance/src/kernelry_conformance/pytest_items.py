@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import pytest
 
 import kernelry as kr
+from kernelry_conformance.kit import Kit, installed_kit
 from kernelry_conformance.plan import Plan
 from kernelry_conformance.runner import Runner
 from kernelry_conformance.settings import Settings, parse_options
@@ -39,7 +41,7 @@ class BackendTests(pytest.Collector):
                 isolate=not option("kernelry_no_isolate"),
                 timeout=option("kernelry_timeout"),
             )
-            self.plan = Plan(settings)
+            self.plan = Plan(settings, self._kit())
         except kr.KernelryError as error:
             raise self.CollectError(str(error)) from None
         for name in self.plan.names:
@@ -49,6 +51,14 @@ class BackendTests(pytest.Collector):
     def setup(self) -> None:
         self.runner = Runner(self.plan, self._backend)
         self.addfinalizer(self.runner.close)
+
+    def _kit(self) -> Kit:
+        """The installed cases, and those of any conftest.py that has the hook."""
+        kit = installed_kit()
+        for plugin in self.config.pluginmanager.get_plugins():
+            if inspect.isfunction(hook := getattr(plugin, "kernelry_conformance", None)):
+                hook(kit)
+        return kit
 
 
 class _Test(pytest.Item):
@@ -73,6 +83,7 @@ class KernelTest(_Test):
     def runtest(self) -> None:
         result = self._started().runner.run(self.name)
         self.user_properties.append(("status", result.status))
+        self.user_properties += [("corrected", ": ".join(each)) for each in result.errata.items()]
         if not result.passed:
             pytest.fail(f"{self.name}: {result.explanation()}")
         if result.known_failure:

@@ -48,6 +48,7 @@ class KernelResult:
         may_fall_back: Whether the kernel is one that no backend is expected to run itself.
         known_failure: Whether the kernel was declared to fail.
         note: Why the kernel fell back or is unsupported.
+        errata: The recorded cases that were held to a corrected answer, and why.
         tolerances: The loosest (relative, absolute) tolerance used for each dtype's values.
     """
 
@@ -58,6 +59,7 @@ class KernelResult:
     may_fall_back: bool = False
     known_failure: bool = False
     note: str = ""
+    errata: dict[str, str] = field(default_factory=dict)
     tolerances: dict[str, tuple[float, float]] = field(default_factory=dict)
     seconds: float = 0.0
 
@@ -130,6 +132,14 @@ class Report:
     def passed(self) -> bool:
         """Whether every backend passed."""
         return bool(self.backends) and not any(each.problem for each in self.backends.values())
+
+    def __str__(self) -> str:
+        """Whatever failed, to serve as the message of an assertion."""
+        lines = []
+        for backend in self.backends.values():
+            lines.append(f"{backend.name}: {backend.problem or 'passed'}")
+            lines += [each.explanation() for each in backend.results if not each.passed]
+        return "\n".join(lines)
 
     def as_json(self) -> dict[str, Any]:
         """The report as `--json` writes it."""

@@ -162,6 +162,8 @@ class Runner:
             try:
                 case = planned.make()
                 _note_tolerances(result, case)
+                if case.erratum:
+                    result.errata[planned.name] = case.erratum
                 outcome = worker.call("check_case", case, fallback_fails)
             except WorkerError as error:
                 outcome, lost = Outcome("failed", str(error)), True

@@ -56,9 +56,9 @@ def _is_unimportable(module: object) -> bool:
     spec = vars(module).get("__spec__") if isinstance(module, ModuleType) else None
     if spec is None or not spec.has_location or sys.modules.get(spec.name) is not module:
         return False
-    # pytest's loader rewrites asserts, and may have been given a name that no search finds.
+    # pytest loads files under names that no search need find.
     if "pytest" in type(spec.loader).__module__:
-        return "conftest" in spec.name or "test_" in spec.name
+        return not spec.name.startswith(__name__.partition(".")[0])
     return "." not in spec.name and PathFinder.find_spec(spec.name) is None and not spec.parent
 
 
@@ -95,7 +95,7 @@ class _Process:
     def __init__(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._child = subprocess.Popen(
-            [sys.executable, "-c", _START],
+            [sys.executable, "-P", "-c", _START],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

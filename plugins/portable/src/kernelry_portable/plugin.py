@@ -1,6 +1,9 @@
 """The entry point of kernelry-portable."""
 
 import importlib
+from typing import Any
+
+import numpy as np
 
 import kernelry as kr
 
@@ -11,3 +14,12 @@ KERNELRY_API = 1
 def kernelry_register(registry: kr.Registry) -> None:
     importlib.import_module("kernelry_portable.kernels")
     importlib.import_module("kernelry_portable.tuned")
+
+
+@kr.hookimpl
+def kernelry_conformance(kit: Any) -> None:
+    """Add the cases of the one kernel that this package declares."""
+    cases = kit.kernel("Derivative", lambda x, kernel, by: np.sin(x[0] + len(by) * np.pi / 2))
+    cases.add([kit.normal(3, 5)], kernel="Sin", by=(0,))
+    cases.add([kit.normal(65)], kernel="Sin", by=(0, 0))
+    cases.refuses([kit.normal(3)], kernel="Sin", by=(1,))

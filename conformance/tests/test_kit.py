@@ -1,0 +1,192 @@
+"""Cases, references and statuses, as the author of a plugin meets them."""
+
+import ast
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kernelry as kr
+import kernelry_conformance
+from kernelry.loader import loaded_registry
+from kernelry_conformance import Kit, conform, installed_kit
+from kernelry_conformance.standard.random import threefry
+from kernelry_cpu import CpuBackend
+
+
+@pytest.fixture
+def registered():
+    """A list of registrations to remove after the test."""
+    registrations = []
+    yield registrations
+    for registration in registrations:
+        registration.remove()
+
+
+@pytest.fixture
+def bare(registered):
+    """A backend with no kernel but Sqrt and Exp."""
+    registered.append(kr.register_backend("bare", CpuBackend))
+    registered.append(kr.register_kernel("Sqrt", "bare", lambda call, x: np.sqrt(x)))
+    registered.append(kr.register_kernel("Exp", "bare", lambda call, x: np.exp(x)))
+    return "bare"
+
+
+def run(backend, *kernels, **settings):
+    return conform(backend, kernels=kernels, **{"isolate": False} | settings).backends[backend]
+
+
+def test_every_kernel_of_an_installed_package_has_cases_and_a_refusal():
+    recipes = installed_kit().recipes
+    packaged = [
+        spec for spec in kr.kernel_specs() if spec.function.__module__.startswith("kernelry")
+    ]
+    assert len(packaged) > 200
+    assert [spec.name for spec in packaged if not recipes.get(spec.name)] == []
+    standard = [spec.name for spec in packaged if spec.function.__module__.startswith("kernelry.")]
+    assert [name for name in standard if all(each.reference for each in recipes[name])] == []
+
+
+def test_the_references_import_no_spec_and_no_backend():
+    folder = Path(kernelry_conformance.__file__).parent / "standard"
+    imported = set()
+    for file in folder.glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                imported.add(getattr(node, "module", node.names[0].name).partition(".")[0])
+    assert {name for name in imported if name.startswith("kernelry")} == {"kernelry_conformance"}
+
+
+def test_the_reference_generator_gives_the_published_answers():
+    # From the known-answer tests of Random123.
+    assert threefry((0, 0), (0, 0)) == (0x6B200159, 0x99BA4EFE)
+    assert threefry((0x13198A2E, 0x03707344), (0x243F6A88, 0x85A308D3)) == (0xC4923A9C, 0x483DF7A0)
+
+
+def test_a_kernel_is_held_to_the_reference_that_the_kit_is_given():
+    def result(reference):
+        kit = Kit()
+        kit.kernel("LeakyRelu", reference).add(kit.normal(9), alpha=0.5)
+        return run("cpu", "LeakyRelu", kit=kit).kernels["LeakyRelu"]
+
+    assert result(lambda x, alpha: np.maximum(x, alpha * x)).cases == {"native": 3}
+    assert result(lambda x, alpha: np.maximum(x, 0)).cases == {"failed": 3}
+    assert "making the case raised TypeError" in result(lambda x: x).explanation()
+
+
+def test_a_kink_is_left_out_of_the_gradient_check():
+    kit = Kit()
+    kit.kernel("Relu", lambda x: np.maximum(x, 0)).add(kit.values([-1, 0, 1]))
+    assert not run("cpu", "Relu", kit=kit).problem
+
+
+def test_an_unknown_option_of_a_case_is_refused():
+    with pytest.raises(kr.InvalidArgumentError, match="gradients"):
+        Kit().kernel("Sqrt", np.sqrt, gradients=False)
+
+
+def test_each_way_of_running_has_its_own_status(bare, registered):
+    def same(x: kr.Meta) -> kr.Meta:
+        return x
+
+    names = ["FourthRoot", "Nowhere", "Shared"]
+    registered += [loaded_registry().register_spec(kr.Spec(same, name)) for name in names]
+    registered.append(kr.register_composite("FourthRoot", lambda call, x: kr.sqrt(kr.sqrt(x))))
+    registered.append(kr.register_backend("heir", CpuBackend, inherits=[bare, "library"]))
+    registered.append(kr.register_kernel("Shared", "library", lambda call, x: x**0.25))
+    kit = installed_kit()
+    for name in names:
+        kit.kernel(name, lambda x: x**0.25, gradient=False).add(kit.uniform(5))
+    result = run("heir", "Sqrt", "Sin", *names, kit=kit, quick=True)
+    assert {name: each.status for name, each in result.kernels.items()} == {
+        "Sqrt": "native",
+        "Shared": "portable",
+        "FourthRoot": "composite",
+        "Sin": "fallback",
+        "Nowhere": "unsupported",
+    }
+    assert not result.problem
+
+
+def test_a_run_in_which_everything_fell_back_fails(bare):
+    assert "nothing was tested" in run(bare, "Sin", "Cos", quick=True).problem
+
+
+def test_with_the_fallback_forbidden_only_host_kernels_may_use_it(bare):
+    result = run(bare, "Sin", "Unique", quick=True, fallback=False)
+    assert result.problem == "failed: Sin"
+    assert result.kernels["Unique"].status == "fallback"
+
+
+def test_dtypes_that_the_backend_lacks_are_left_out(registered):
+    class Narrow(CpuBackend):
+        def has_dtype(self, dtype):
+            return dtype.name in ("bool", "int32", "float32")
+
+    registered.append(kr.register_backend("narrow", Narrow, inherits=["cpu"]))
+    result = run("narrow", "Sqrt", "FFT", fallback=False)
+    assert not result.problem
+    assert list(result.kernels["Sqrt"].tolerances) == ["float32"]
+    assert (result.kernels["Sqrt"].status, result.kernels["FFT"].status) == ("native", "fallback")
+
+
+def test_known_failures_are_strict(bare, registered):
+    registered.append(kr.register_kernel("Sin", bare, lambda call, x: x))
+    assert not run(bare, "Sqrt", "Sin", quick=True, known_failures=["Sin"]).problem
+    result = run(bare, "Sqrt", "Sin", quick=True, known_failures=["Sin", "Sqrt"])
+    assert result.problem == "failed: Sqrt"
+    assert "take it off the list" in result.kernels["Sqrt"].explanation()
+
+
+def test_a_seed_fixes_the_inputs_whatever_else_runs(bare, registered):
+    registered.append(kr.register_kernel("Sin", bare, lambda call, x: x))
+
+    def message(*kernels, **settings):
+        return run(bare, *kernels, **settings).kernels["Sin"].failures[0].message
+
+    assert message("Sin", quick=True) == message("Exp", "Sin", case="0-float32")
+    assert message("Sin", quick=True) != message("Sin", quick=True, seed=1)
+
+
+def test_a_backend_that_does_not_start_fails(registered):
+    def factory():
+        raise OSError("no such device")
+
+    registered.append(kr.register_backend("absent", factory))
+    assert "no such device" in run("absent", "Sqrt").problem
+
+
+def test_options_reach_a_factory_registered_in_this_process_in_every_worker(registered):
+    def factory(label):
+        backend = CpuBackend()
+        backend.device_name = label
+        return backend
+
+    registered.append(kr.register_backend("labelled", factory, inherits=["cpu"]))
+    result = run("labelled", "Sqrt", "Sin", options={"label": "mine"}, isolate=True, jobs=2)
+    assert (result.problem, result.device, result.isolated) == ("", "mine", True)
+
+
+def test_a_backend_that_cannot_travel_runs_here_and_the_report_says_so(registered):
+    lock = threading.Lock()
+    registered.append(kr.register_backend("tied", lambda: lock and CpuBackend(), inherits=["cpu"]))
+    result = run("tied", "Sqrt", quick=True, isolate=True)
+    assert (result.problem, result.isolated) == ("", False)
+
+
+@pytest.mark.parametrize("settings", [{"kernels": ["Sqr"]}, {"known_failures": ["Sqr"]}])
+def test_a_misspelt_kernel_is_an_error(settings):
+    with pytest.raises(kr.InvalidArgumentError, match="did you mean Sqrt"):
+        conform("cpu", **settings)
+
+
+def test_random_calls_get_an_answer_or_a_refusal_on_cpu():
+    result = run("cpu", fuzz=8)
+    assert [each.explanation() for each in result.results if not each.passed] == []
+
+
+def test_random_calls_on_a_device_agree_with_cpu(gpu_backend):
+    result = run(gpu_backend, "StridedSlice", "GatherV2", "Sum", "MaxPool", fuzz=4)
+    assert [each.explanation() for each in result.results if not each.passed] == []
+    assert any(each.tested for each in result.results)
