@@ -73,7 +73,12 @@ def unknown_attribute(i, x, *, gamma):  # here
     return x[i]
 
 
+def attribute_by_position(i, x, beta):  # here
+    return x[i]
+
+
 MISTAKES = {
+    attribute_by_position: "attributes come after",
     python_if: "cannot branch",
     mixed_dtypes: "expected a float32",
     wrong_result: "got int32",

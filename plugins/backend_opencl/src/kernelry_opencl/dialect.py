@@ -71,7 +71,38 @@ float add_float(__global float *place, float amount) {
 }
 
 # NVIDIA's compiler takes inline PTX, which reaches instructions that OpenCL C has no name for.
+_NVIDIA_TEMPLATES = {
+    **kp.calls("shuffle_xor", arity=2),
+    # Four halves move as two words, so that they are one access whatever the library does.
+    "load4.float16": "unpack_halves(((const __global uint2 *){memory})[{index}])",
+    "store4.float16": "((__global uint2 *){memory})[{index}] = pack_halves({0});",
+}
 _NVIDIA_HELPERS = {
+    "load4.float16": """\
+float2 unpack_pair(uint word) {
+  float x, y;
+  asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+      : "=f"(x), "=f"(y) : "r"(word));
+  return (float2)(x, y);
+}
+float4 unpack_halves(uint2 words) { return (float4)(unpack_pair(words.x), unpack_pair(words.y)); }
+""",
+    "store4.float16": """\
+uint pack_pair(float x, float y) {
+  uint word;
+  asm("{ .reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
+      : "=r"(word) : "f"(x), "f"(y));
+  return word;
+}
+uint2 pack_halves(float4 v) { return (uint2)(pack_pair(v.x, v.y), pack_pair(v.z, v.w)); }
+""",
+    "round_to_half": """\
+float round_to_half(float x) {
+  float y;
+  asm("{ .reg .f16 h; cvt.rn.f16.f32 h, %1; cvt.f32.f16 %0, h; }" : "=f"(y) : "f"(x));
+  return y;
+}
+""",
     "shuffle_xor": """\
 int shuffle_xor(int x, int distance) {
   int other;
@@ -126,5 +157,4 @@ def dialect_for(backend: Any) -> kp.Dialect:
     """Return the dialect for a backend's device."""
     if "NVIDIA" not in backend.device.platform.name or backend.device.address_bits != 64:
         return OPENCL
-    templates = kp.calls("shuffle_xor", arity=2)
-    return OPENCL.extended("opencl", templates=templates, helpers=_NVIDIA_HELPERS)
+    return OPENCL.extended("opencl", templates=_NVIDIA_TEMPLATES, helpers=_NVIDIA_HELPERS)

@@ -19,7 +19,6 @@ _GLSL = kp.C99.extended(
         "bitcast.float32": "{type}(floatBitsToUint({0}))",
         "bitcast_to_float": "uintBitsToFloat(uint({0}))",
         "fabs": "abs({0})",
-        "rough_log": "log({0})",
         "rint": "roundEven({0})",
         "rsqrt": "inversesqrt({0})",
         **kp.calls("floor", "ceil", "trunc", "sqrt", "exp", "exp2"),

@@ -37,7 +37,6 @@ _TEMPLATES = {
     "bitcast.float32": None,
     "bitcast_to_float": "float_from_bits(u32({0}))",
     "fabs": "abs({0})",
-    "rough_log": "log({0})",
     "rint": "round({0})",
     "rsqrt": "inverseSqrt({0})",
     **kp.calls("floor", "ceil", "trunc", "sqrt", "exp", "exp2"),

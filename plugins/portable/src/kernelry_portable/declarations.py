@@ -14,6 +14,7 @@ from kernelry_portable.language.marks import dynamic
 from kernelry_portable.language.memory import Input
 from kernelry_portable.language.values import Value
 from kernelry_portable.planning.plan import Plan, keywords_for
+from kernelry_portable.planning.tracing import call_body
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # The standard kernels have their gradients written out, or have none on purpose.
@@ -51,7 +52,8 @@ def elementwise(spec: kr.Spec | str, **options: Unpack[Options]) -> Callable[[Fu
 
         @functools.wraps(function)
         def body(index: Value, *inputs: Any, out: kr.Meta) -> Any:
-            return function(*(_element(each, index, out.shape) for each in inputs), **keywords)
+            values = [_element(each, index, out.shape) for each in inputs]
+            return call_body(function, *values, **keywords)
 
         return plan.map(body, plan.call.outputs, *arrays)
 
@@ -85,7 +87,7 @@ def plan(spec: kr.Spec | str, **options: Unpack[Options]) -> Callable[[Function]
     """Declare `function(plan, *arrays, **wanted)`, which launches bodies and returns the outputs."""
 
     def planner(function: Callable[..., Any], plan: Plan, *arrays: Any) -> Any:
-        return function(plan, *arrays, **keywords_for(function, plan.call))
+        return call_body(function, plan, *arrays, **keywords_for(function, plan.call))
 
     return _decorator(spec, planner, options)
 

@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kernelry as kr
-from kernelry_portable.kernel_function import NUMPY_TARGET, ROOMY_LIMITS, plan_portably
+from kernelry_portable.kernel_function import NUMPY_TARGET, plan_portably
 from kernelry_portable.planning.execution import run_in_numpy
 from kernelry_portable.planning.scheduling import print_launch, target_for
 from kernelry_portable.rendering.c99 import C99
 from kernelry_portable.rendering.dialect import Dialect
+from kernelry_portable.runtime import Limits
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 
@@ -43,7 +44,7 @@ def source(
         if dialect not in known:
             raise kr.InvalidArgumentError(f"no dialect is named {dialect!r}; there are {[*known]}")
         dialect = known[dialect]
-    limits = replace(ROOMY_LIMITS, workgroups="barrier" in dialect.templates)
+    limits = Limits(workgroups="barrier" in dialect.templates)
     call, _ = _infer(kernel, inputs, attrs)
     planned = plan_portably(call, target_for(dialect, limits))
     texts = (print_launch(launch, dialect, limits).shader.source for launch in planned.launches)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import kernelry as kr
@@ -12,27 +13,13 @@ from kernelry_portable.language.ir import VALUE_DTYPES
 from kernelry_portable.language.operations import OPTIONAL
 from kernelry_portable.planning.execution import Planned, prepare_on_device, run_in_numpy
 from kernelry_portable.planning.passes import Array, Slot, Target
-from kernelry_portable.planning.plan import Plan, definition_line
+from kernelry_portable.planning.plan import Plan
 from kernelry_portable.planning.scheduling import target_for
+from kernelry_portable.planning.tracing import definition_line
 from kernelry_portable.runtime import Limits, ShaderBackend
+from kernelry_portable.runtime.native import flatten_inputs
 
-#: The limits of the NumPy evaluator: a typical GPU's groups, and no others that matter.
-ROOMY_LIMITS = Limits(
-    workgroups=True,
-    group_size=1024,
-    group_shape=(1024, 1024, 64),
-    shared_bytes=48 << 10,
-    groups=(65535, 65535, 65535),
-    bindings=1 << 16,
-    outputs=1 << 16,
-    binding_bytes=1 << 40,
-    binding_alignment=256,
-    buffer_bytes=1 << 40,
-    scalars=1 << 16,
-    loop_budget=None,
-    compute_units=1,
-)
-NUMPY_TARGET = Target(ROOMY_LIMITS, OPTIONAL)
+NUMPY_TARGET = Target(Limits(workgroups=True), OPTIONAL)
 
 
 class PortableKernel:
@@ -86,7 +73,9 @@ class PortableKernel:
         inputs = [meta for _, meta in call.flat_inputs]
         for meta in (*inputs, *call.outputs):
             if meta.dtype not in VALUE_DTYPES:
-                raise kr.Declined(f"portable kernels have no {meta.dtype}")
+                raise kr.Declined(
+                    f"portable kernels have no {meta.dtype}; convert with kr.astype to a dtype of at most 32 bits"
+                )
         verdict = self._supports(call) if self._supports else True
         if verdict is False or isinstance(verdict, str):
             raise kr.Declined(verdict or "its `supports` declined the call")
@@ -111,7 +100,7 @@ class PortableKernel:
             nonlocal prepared
             if prepared is None:
                 prepared = self._prepare(call)
-            return prepared(*(inputs if is_flat else _flatten(inputs)))
+            return prepared(*(inputs if is_flat else flatten_inputs(inputs)))
 
         return run
 
@@ -121,9 +110,9 @@ class PortableKernel:
         return call.cache[self](*inputs)
 
     def _prepare(self, call: kr.KernelCall) -> Callable[..., Any]:
-        planned = self.planned(call)
         if isinstance(call.backend, ShaderBackend):
-            return prepare_on_device(planned, call.backend, call.several)
+            return self._prepare_on_device(call, call.backend)
+        planned = self.planned(call)
 
         def evaluate(*inputs: Any) -> Any:
             flat = run_in_numpy(planned, inputs)
@@ -133,6 +122,17 @@ class PortableKernel:
             return tuple(shaped) if call.several else shaped[0]
 
         return evaluate
+
+    def _prepare_on_device(self, call: kr.KernelCall, backend: ShaderBackend) -> Callable[..., Any]:
+        key = (self, "prepared")
+        with backend.lock:
+            if key not in call.cache:
+                planned = self.planned(call)
+                call.cache[key] = prepare_on_device(planned, backend, call.several)
+                # The IR is most of what a cached signature holds, and fusion needs only the passes.
+                call.cache[self, "planned"] = replace(planned, launches=())
+        prepared: Callable[..., Any] = call.cache[key]
+        return prepared
 
     def _check_outputs(self, plan: Plan, returned: Any) -> list[Slot]:
         arrays = list(returned) if isinstance(returned, Sequence) else [returned]
@@ -174,12 +174,3 @@ def plan_portably(call: kr.KernelCall, target: Target, *, maps_only: bool = Fals
             except kr.Declined as reason:
                 reasons.append(f"{kernel.__name__} declined: {reason}")
     raise kr.MissingKernelError(f"no portable kernel runs {call}. {'; '.join(reasons)}".strip())
-
-
-def _flatten(inputs: Sequence[Any]) -> list[Any]:
-    return [
-        each
-        for given in inputs
-        if given is not None
-        for each in (given if type(given) in (list, tuple) else [given])
-    ]

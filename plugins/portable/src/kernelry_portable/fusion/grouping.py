@@ -18,6 +18,7 @@ from kernelry_portable.planning.passes import Slot, Target
 # In instructions: what storing an element and loading it again costs, and what a launch costs.
 _ROUND_TRIP = 30
 _LAUNCH = 1 << 20
+_LAUNCH_IN_ONE_THREAD = 1000
 # So few instructions hide behind the loads of any pass, however often they are repeated.
 _NEGLIGIBLE = 6
 # Compilers slow down on long programs, and tracing recurses once for each inlined pass.
@@ -125,7 +126,9 @@ class Grouping:
         usage = reader.profile.reads[slot]
         if reader.profile.has_loops and producer.reads:
             # A loop that reads each element many times is tuned for plain loads.
-            pays = usage.elements <= 2 * slot.size or usage.elements * producer.cost <= _LAUNCH
+            added = usage.elements * producer.cost
+            is_slight = added <= min(_LAUNCH, _LAUNCH_IN_ONE_THREAD * reader.profile.threads)
+            pays = is_slight or usage.elements <= 2 * slot.size
         else:
             repeated = (usage.elements - slot.size) * (producer.cost - _NEGLIGIBLE)
             pays = usage.elements <= slot.size or repeated <= _ROUND_TRIP * slot.size + _LAUNCH

@@ -42,10 +42,12 @@ class Profile:
     """The cost of a pass, together with whatever has been inlined into it.
 
     Attributes:
+        threads: How many the launch has in all.
         cost: Roughly the instructions in its text.
         store_sites: For each output that is only ever stored to, in how many places.
     """
 
+    threads: int
     cost: int = 0
     has_loops: bool = False
     reads: dict[Slot, Usage] = field(default_factory=dict)
@@ -56,7 +58,7 @@ class Profile:
 
     def renamed(self, names: Mapping[Slot, Slot]) -> Profile:
         stores = {names[slot]: sites for slot, sites in self.store_sites.items()}
-        twin = Profile(self.cost, self.has_loops, {}, stores)
+        twin = Profile(self.threads, self.cost, self.has_loops, {}, stores)
         for slot, usage in self.reads.items():
             twin.add_read(names[slot], usage)
         return twin
@@ -79,7 +81,8 @@ def profile(work: Pass, target: Target) -> Profile:
     tracer = Tracer(replace(work, specialize=True), roomy)
     size = int(work.outputs[0].size)
     program = tracer.group() if work.threads else tracer.map(work.outputs, range(size))
-    result = Profile(has_loops=count_trips(program.body.nodes) > 0)
+    threads = program.count * (program.threads or 1)
+    result = Profile(threads, has_loops=count_trips(program.body.nodes) > 0)
     read_back: set[Slot] = set(work.updated)
 
     def note_access(node: Node, repeats: int) -> None:
@@ -100,6 +103,6 @@ def profile(work: Pass, target: Target) -> Profile:
             for body in node.bodies:
                 visit(body, repeats * (node.detail if node.op == "loop" else 1))
 
-    visit(program.body, program.count * (program.threads or 1))
+    visit(program.body, threads)
     result.store_sites = {s: n for s, n in result.store_sites.items() if s not in read_back}
     return result

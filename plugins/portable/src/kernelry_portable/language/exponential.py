@@ -1,7 +1,7 @@
 """Powers, logarithms, and the hyperbolic and error functions.
 
 Shading languages give their logarithm an absolute error, not a relative one, and leave many
-edge cases undefined, so these use series near the troublesome points.
+edge cases undefined, so these use series where that matters.
 """
 
 import math
@@ -32,6 +32,7 @@ from kernelry_portable.language.logic import (
 from kernelry_portable.language.values import LIBRARY, Operand, Value, unify, value
 
 _LN2 = math.log(2)
+_ROOT_HALF_BITS = 0x3F3504F3
 # Beyond this, a square overflows or swallows the 1 that is added to it.
 _HUGE = 1e9
 
@@ -82,10 +83,23 @@ def expm1(x: Value) -> Value:
     return where(abs(x) < 0.5, series, exp(x) - 1)
 
 
-def _log_near_one(excess: Value) -> Value:
-    """Return `log(1 + excess)` for an excess from -0.4 to 0.6, as twice an atanh."""
-    ratio = excess / (excess + 2)
-    return ratio * polynomial(ratio * ratio, [2 / k for k in range(1, 13, 2)])
+def _split_log(x: Value, excess: Value | None = None) -> tuple[Value, Value]:
+    """Return the whole number nearest to `log2(x)`, and the natural logarithm of the factor left.
+
+    `excess` is `x - 1`, where the caller knows that more exactly than `x`.
+    """
+    is_subnormal = magnitude_bits(x) < 0x800000
+    bits = where(is_subnormal, magnitude_bits(x).astype(FLOAT32), x).bitcast(INT32)
+    exponent = (bits - _ROOT_HALF_BITS) >> 23
+    rest = (bits - (exponent << 23)).bitcast(FLOAT32) - 1
+    exponent = where(is_subnormal, exponent - 149, exponent)
+    if excess is not None:
+        rest = where(exponent == 0, excess, rest)
+    # The logarithm of 1 + rest is twice the atanh of this.
+    ratio = rest / (rest + 2)
+    return exponent.astype(FLOAT32), ratio * polynomial(
+        ratio * ratio, [2 / k for k in (1, 3, 5, 7, 9)]
+    )
 
 
 def _log_edges(x: Value, result: Value) -> Value:
@@ -95,23 +109,14 @@ def _log_edges(x: Value, result: Value) -> Value:
 
 @float_function
 def log(x: Value) -> Value:
-    return _log_edges(x, where(abs(x - 1) < 0.4, _log_near_one(x - 1), primitive("rough_log", x)))
-
-
-def _split_log2(x: Value) -> tuple[Value, Value]:
-    """Return the whole number nearest to `log2(x)`, and the rest, for a positive `x`."""
-    is_subnormal = magnitude_bits(x) < 0x800000
-    bits = where(is_subnormal, magnitude_bits(x).astype(FLOAT32), x).bitcast(INT32)
-    exponent = (bits - 0x3F3504F3) >> 23
-    mantissa = (bits - (exponent << 23)).bitcast(FLOAT32)
-    exponent = where(is_subnormal, exponent - 149, exponent)
-    return exponent.astype(FLOAT32), _log_near_one(mantissa - 1) * (1 / _LN2)
+    whole, rest = _split_log(x)
+    return _log_edges(x, fma(whole, _LN2, rest))
 
 
 @float_function
 def log2(x: Value) -> Value:
-    whole, rest = _split_log2(x)
-    return _log_edges(x, whole + rest)
+    whole, rest = _split_log(x)
+    return _log_edges(x, fma(rest, 1 / _LN2, whole))
 
 
 @float_function
@@ -121,8 +126,8 @@ def log10(x: Value) -> Value:
 
 @float_function
 def log1p(x: Value) -> Value:
-    series = where(abs(x) < 1e-8, x, _log_near_one(x))
-    return where(abs(x) < 0.4, series, _log_edges(1 + x, primitive("rough_log", 1 + x)))
+    whole, rest = _split_log(1 + x, x)
+    return where(abs(x) < 1e-8, x, _log_edges(1 + x, fma(whole, _LN2, rest)))
 
 
 @float_function

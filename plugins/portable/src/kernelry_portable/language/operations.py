@@ -40,7 +40,6 @@ REQUIRED: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     "sqrt": np.sqrt,
     "exp": np.exp,
-    "rough_log": np.log,
 }
 
 #: A dialect spells one of these only if its version is right for every operand. The math library

@@ -38,7 +38,7 @@ def run_in_numpy(
             arrays[slot] = fresh(slot.size, slot.dtype) if slot.table is None else slot.table
         return arrays[slot]
 
-    for program, *_ in planned.launches:
+    for program, _ in planned.launches:
         buffers = {}
         for memory in program.buffers:
             slot, first = memory.source

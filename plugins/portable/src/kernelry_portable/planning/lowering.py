@@ -25,11 +25,10 @@ _MOST_ELEMENTS = 2**31 - 2**20
 
 
 class Lowered(NamedTuple):
-    """A program, what profiles call it, and whether its launch size is compiled in."""
+    """A program, and what profiles call it."""
 
     program: Program
     name: str
-    specialize: bool
 
 
 def lower(work: Pass, target: Target) -> list[Lowered]:
@@ -81,7 +80,7 @@ def _lower_group(work: Pass, target: Target) -> list[Lowered]:
     program = Tracer(work, target).group()
     if len(program.arguments) >= limits.scalars and not work.specialize:
         return _lower_group(replace(work, specialize=True), target)
-    return [Lowered(program, work.name, work.specialize)]
+    return [Lowered(program, work.name)]
 
 
 def _lower_map(work: Pass, target: Target) -> list[Lowered]:
@@ -118,7 +117,7 @@ def _fit(tracer: Tracer, outputs: Sequence[Array], elements: range) -> list[Lowe
         and sum(1 for _ in program.body.walk()) <= _LONGEST_VECTORIZED
     ):
         programs = _vectorize(tracer, outputs, elements, program)
-    return [Lowered(each, work.name, work.specialize) for each in programs]
+    return [Lowered(each, work.name) for each in programs]
 
 
 def _vectorize(

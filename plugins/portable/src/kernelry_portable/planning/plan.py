@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 import kernelry as kr
 from kernelry_portable.language.builder import mistake
-from kernelry_portable.language.marks import dynamic, static
+from kernelry_portable.language.marks import dynamic
 from kernelry_portable.language.memory import Input
 from kernelry_portable.language.values import Value, tensor_dtype
 from kernelry_portable.planning.lowering import Lowered, lower
 from kernelry_portable.planning.passes import Argument, Array, Pass, Target
 from kernelry_portable.planning.timing import time_launches
+from kernelry_portable.planning.tracing import definition_line
 from kernelry_portable.runtime import ShaderBackend
 
 Body = Callable[..., Any]
@@ -170,11 +171,6 @@ def keywords_for(function: Body, call: kr.KernelCall) -> dict[str, Any]:
     return keywords
 
 
-def definition_line(function: Body) -> str:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return repr(function) if code is None else f"{code.co_filename}:{code.co_firstlineno}"
-
-
 def copy_element(index: Value, x: Input) -> Value:
     return x[index]
 
@@ -184,7 +180,7 @@ def _fill(index: Value, *, filling: float) -> float:
 
 
 def _fresh(meta: kr.Meta) -> Array:
-    return Array.fresh(kr.Meta(static(tuple(meta.shape)), tensor_dtype(meta.dtype)))
+    return Array.fresh(kr.Meta(tuple(meta.shape), tensor_dtype(meta.dtype)))
 
 
 def _as_list(meta: Any) -> list[Any]:

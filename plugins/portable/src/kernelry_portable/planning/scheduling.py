@@ -65,8 +65,7 @@ def print_launch(lowered: Lowered, dialect: Dialect, limits: Limits) -> Printed:
         rows = -(-groups // limits.groups[0])
         grid = (-(-groups // rows), rows)
         is_exact = rows == 1 and program.threads is not None
-    kind = "constant" if lowered.specialize else "argument"
-    count = None if is_exact else Node(kind, INT32, detail=program.count)
+    count = None if is_exact else Node("argument", INT32, detail=program.count)
     listing = render(program, dialect, group_size, count)
     shader = Shader(
         dialect.frame(listing),

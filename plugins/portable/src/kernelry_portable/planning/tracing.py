@@ -37,8 +37,12 @@ class Tracer:
             access = self._access(work.outputs)
             group = Group(work.groups, work.threads)
             outputs = map(access.output, work.outputs)
-            result = work.body(
-                group, *map_arguments(access.input, work.arguments), *outputs, **work.keywords
+            result = call_body(
+                work.body,
+                group,
+                *map_arguments(access.input, work.arguments),
+                *outputs,
+                **work.keywords,
             )
             if result is not None:
                 raise mistake(
@@ -91,7 +95,7 @@ class Tracer:
 
 def element_of(work: Pass, index: Value, arguments: Sequence[Any]) -> list[Value]:
     """Return the element at `index` of each output of a map pass."""
-    result = work.body(index, *arguments, **work.keywords)
+    result = call_body(work.body, index, *arguments, **work.keywords)
     results = result if isinstance(result, tuple | list) else [result]
     try:
         if len(results) != len(work.outputs):
@@ -101,6 +105,25 @@ def element_of(work: Pass, index: Value, arguments: Sequence[Any]) -> list[Value
     except KernelSourceError as error:
         problem = str(error).split(": ", 1)[1]
         raise mistake(f"the result of {work.name}: {problem}", _return_line(work.body)) from None
+
+
+def call_body(body: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Call an author's function, and blame its definition if the parameters do not fit."""
+    try:
+        return body(*arguments, **keywords)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise
+        raise mistake(
+            f"{error}; it is given {len(arguments)} values by position, and attributes come after"
+            " a `*`",
+            definition_line(body),
+        ) from None
+
+
+def definition_line(function: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return repr(function) if code is None else f"{code.co_filename}:{code.co_firstlineno}"
 
 
 def _return_line(body: Callable[..., Any]) -> str:

@@ -59,7 +59,6 @@ _OPERATIONS = {
     "bitcast": "({type}){0}",
     "bitcast.float32": "({type})float_bits({0})",
     "bitcast_to_float": "float_from_bits({0})",
-    "rough_log": "logf({0})",
     **calls("fabs", "floor", "sqrt", "exp", suffix="f"),
 }
 

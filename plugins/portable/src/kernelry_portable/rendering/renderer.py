@@ -42,13 +42,13 @@ class _Pending:
 
 
 def render(program: Program, dialect: Dialect, group_size: int, count: Node | None) -> Listing:
-    """Print a program whose launch is guarded by `count`: a constant, an argument or None."""
+    """Print a program whose launch is guarded by `count`, an argument, unless that is None."""
     return _Printer(program, dialect, count).listing(group_size)
 
 
 def arguments_of(program: Program, count: Node | None) -> list[Node]:
     """Return the run-time arguments of the printed program, in order."""
-    return [count, *program.arguments] if count and count.op == "argument" else program.arguments
+    return [count, *program.arguments] if count else program.arguments
 
 
 class _Printer:

@@ -28,7 +28,7 @@ _choices = DiskCache("autotune")
 
 
 def autotune(
-    backend: kr.Backend,
+    backend: kr.Backend | None,
     key: object,
     choices: Iterable[Choice],
     estimate: Callable[[Choice], float],
@@ -43,7 +43,9 @@ def autotune(
     best = estimate(ranked[0]) if ranked else 0.0
     rivals = [each for each in ranked[:MOST_TRIALS] if estimate(each) <= best * CLOSE_ENOUGH]
     switched_off = os.environ.get("KERNELRY_AUTOTUNE") == "0"
-    if switched_off or backend.emulated or best < LEAST_SECONDS_TO_TUNE or len(rivals) < 2:
+    if backend is None or backend.emulated:
+        return ranked
+    if switched_off or best < LEAST_SECONDS_TO_TUNE or len(rivals) < 2:
         return ranked
     entry = repr((kr.__version__, backend.buffer_kind, backend.device_name, key, rivals))
     stored = _choices.load(entry)

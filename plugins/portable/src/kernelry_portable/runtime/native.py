@@ -36,12 +36,10 @@ class NativeKernel:
             sizes = [*map(backend.stored_bytes, call.outputs), *plan.scratch_bytes]
             call.cache[self] = backend.sequence(plan.steps), sizes
         run, sizes = call.cache[self]
-        made: list[Buffer] = []
+        made = backend.allocate_all(sizes)
         kept = 0
         try:
-            for size in sizes:
-                made.append(backend.allocate(size))
-            run(*_flatten(inputs), *made)
+            run(*flatten_inputs(inputs), *made)
             kept = len(call.outputs)
         finally:
             for buffer in made[kept:]:
@@ -87,7 +85,8 @@ def shader_backend(call: kr.KernelCall) -> ShaderBackend:
     return call.backend
 
 
-def _flatten(inputs: Iterable[Any]) -> list[Any]:
+def flatten_inputs(inputs: Iterable[Any]) -> list[Any]:
+    """Spread out the lists among a kernel's inputs, and drop the absent ones."""
     flat = []
     for entry in inputs:
         if type(entry) in (list, tuple):
