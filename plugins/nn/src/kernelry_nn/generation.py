@@ -1,5 +1,7 @@
 """Text from a model, a token at a time, with a KV cache."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """A GPT: pre-norm transformer blocks between tied embeddings."""
 
+from __future__ import annotations
+
 import functools
 import math
 from dataclasses import dataclass, replace

@@ -4,6 +4,8 @@ Parameters are float32. A layer computes in the dtype of its input, which is all
 precision asks of it. A layer that is given no NumPy generator starts from zeros, ready to `load`.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -42,7 +44,7 @@ class Module:
 
     trainable = True
 
-    def modules(self, prefix: str = "") -> Iterator[tuple[str, "Module"]]:
+    def modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
         """This module and all within it, each with the prefix of its parameters' names."""
         yield prefix, self
         for name, value in vars(self).items():

@@ -10,7 +10,6 @@ from kernelry_conformance.bench import Suite, Trial
 from kernelry_nn.generation import Decoder, Sampling, generate_tokens
 from kernelry_nn.gpt import GPT, GPTConfig
 from kernelry_nn.layers import Arrays
-from kernelry_nn.storage.gpt2 import parameter_name
 
 _GPT2 = GPTConfig(50257, context=1024, layers=12, heads=12, width=768, norm="layer", bias=True)
 _PROMPT = list(range(3, 99, 6))
@@ -51,6 +50,7 @@ class _Generation:
 
     def transformers(self) -> Trial:
         from kernelry_nn.benchmarks.pytorch import best_device, torch, wait_for
+        from kernelry_nn.storage.gpt2 import parameter_name
 
         library, config = importlib.import_module("transformers"), self._config
         sizes = {"n_embd": config.width, "n_layer": config.layers, "n_head": config.heads}

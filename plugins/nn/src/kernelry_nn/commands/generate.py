@@ -6,7 +6,6 @@ import typer
 
 from kernelry_nn import generation
 from kernelry_nn.commands import options
-from kernelry_nn.storage.loading import load
 from kernelry_nn.text.chats import chat_prompt, until_end_of_reply
 from kernelry_nn.text.reading import clean
 
@@ -29,6 +28,8 @@ def generate(
     backend: options.Backend = None,
 ) -> None:
     """Print a prompt and the text that a model adds to it."""
+    from kernelry_nn.storage.loading import load
+
     sampling = generation.Sampling(temperature, top_k, top_p, beams, seed)
     options.select_backend(backend)
     gpt, tokenizer, chat = load(model, best=best)

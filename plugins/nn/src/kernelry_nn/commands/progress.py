@@ -4,6 +4,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import typer
 from rich import progress
@@ -11,8 +12,10 @@ from rich.console import Console
 
 import kernelry as kr
 from kernelry_nn.training.log import PICTURE, Entry
-from kernelry_nn.training.run import Run
 from kernelry_nn.training.trainer import active_backend
+
+if TYPE_CHECKING:
+    from kernelry_nn.training.run import Run
 
 
 def plain_console() -> Console:
@@ -65,7 +68,7 @@ def _deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def carry_out(run: Run, *, resume: bool) -> None:
+def carry_out(run: "Run", *, resume: bool) -> None:
     """Takes a run to its last step, or to a checkpoint when a signal asks it to stop."""
     console, step, steps = plain_console(), run.record.step, run.settings.steps
     if run.finished:

@@ -147,15 +147,23 @@ def _backward(
 
     def meet(start: kp.Value, *, as_keys: bool) -> tuple[Weights, Weights]:
         """The weights after dropout and the scores' gradients, for the block at `start`."""
-        order = slice(None, None, -1 if as_keys else 1)
-        (own_dots, other_dots), (own_scores, other_scores) = (upstream, v)[order], (q, k)[order]
-        dweights = _dots(tiles, own_dots, first, other_dots, start)
-        dots = _dots(tiles, own_scores, first, other_scores, start)
+        if as_keys:
+            dweights, dots = (
+                _dots(tiles, v, first, upstream, start),
+                _dots(tiles, k, first, q, start),
+            )
+        else:
+            dweights, dots = (
+                _dots(tiles, upstream, first, v, start),
+                _dots(tiles, q, first, k, start),
+            )
         weights: Weights = [[] for _ in tiles.own]
         dscores: Weights = [[] for _ in tiles.own]
         for row, own in enumerate(tiles.own):
             for column, other in enumerate(tiles.other):
-                query, place = (first + own, start + other)[order]
+                query, place = first + own, start + other
+                if as_keys:
+                    query, place = place, query
                 index = head.statistic(kp.minimum(query, facts.length - 1))
                 weight = kp.fast_exp(dots[row][column] * facts.scale - log_sum_exp[index])
                 weight = kp.where((place <= query) & (query < facts.length), weight, 0.0)

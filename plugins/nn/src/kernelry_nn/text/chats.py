@@ -154,7 +154,7 @@ class Chats:
         return len(self._training)
 
     def training_batch(self, seed: int, position: int, size: int) -> Batch:
-        rows = []
+        rows: list[Batch] = []
         for draw in range(position * size, (position + 1) * size):
             epoch, place = divmod(draw, self.training_rows)
             if place == 0 or not rows:

@@ -93,7 +93,7 @@ class Log:
 
 def _chart(training: list[tuple[int, float]], validation: list[tuple[int, float]]) -> str:
     steps, losses = zip(*(training + validation or [(1, 0.0)]), strict=True)
-    last, low, high = max(*steps, 1), min(losses), max(losses) + 1e-6
+    last, low, high = int(max(*steps, 1)), float(min(losses)), float(max(losses)) + 1e-6
 
     def x(step: float) -> float:
         return round(_MARGIN + step / last * (_WIDTH - 2 * _MARGIN), 1)
