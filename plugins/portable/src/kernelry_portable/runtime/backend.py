@@ -52,7 +52,7 @@ _open_backends: weakref.WeakSet[ShaderBackend] = weakref.WeakSet()
 class ShaderBackend(kr.Backend):
     """A device that runs shaders: an allocator, a compiler call, a launcher and a dialect.
 
-    A subclass opens its driver, calls this constructor, and implements the abstract methods. It
+    A subclass opens its driver, calls this constructor, and implements five abstract methods. It
     must run work in the order of queueing, writes and copies included.
 
     Args:
@@ -72,7 +72,7 @@ class ShaderBackend(kr.Backend):
     """
 
     self_test: ClassVar[str]
-    """A shader that stores the integer `NUMBER` in its only binding, `result`."""
+    """A shader that stores the integer `NUMBER` in its only binding, for `ShaderFactory` to try."""
     compiles_in_parallel: ClassVar[bool] = False
     """Whether several threads may be in `compile_shader` at once."""
 
@@ -121,10 +121,6 @@ class ShaderBackend(kr.Backend):
         """Get memory from the driver, or raise `OutOfMemoryError` with the driver's words."""
 
     @abstractmethod
-    def destroy_buffers(self, buffers: list[Buffer]) -> None:
-        """Give memory back to the driver. Queued work may still use it."""
-
-    @abstractmethod
     def write(self, buffer: Buffer, data: Array) -> None:
         """Fill the start of a buffer with words. The caller may change `data` afterwards."""
 
@@ -133,26 +129,32 @@ class ShaderBackend(kr.Backend):
         """Wait for queued work, and fill `data` with the words at the start of a buffer."""
 
     @abstractmethod
-    def copy_words(self, source: Buffer, target: Buffer, count: int) -> None:
-        """Queue a copy between the starts of two buffers."""
-
-    @abstractmethod
-    def borrow(self, native: Any) -> Buffer:
-        """View a user's object of the driver library as a buffer, or raise if it cannot be one."""
-
-    @abstractmethod
     def compile_shader(self, shader: Shader) -> Program:
         """Call the driver's compiler, and raise `compile_error` if it refuses."""
-
-    @abstractmethod
-    def flush(self) -> None:
-        """Send queued work to the device, without waiting for it."""
 
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for all queued work."""
 
-    @abstractmethod
+    def destroy_buffers(self, buffers: list[Buffer]) -> None:
+        """Give memory back to the driver. Queued work may still use it."""
+        self.synchronize()
+        for buffer in buffers:
+            buffer.handle = buffer.argument = None
+
+    def copy_words(self, source: Buffer, target: Buffer, count: int) -> None:
+        """Queue a copy between the starts of two buffers. By default it goes through the host."""
+        words = np.empty(count, np.uint32)
+        self.read(source, words)
+        self.write(target, words)
+
+    def borrow(self, native: Any) -> Buffer:
+        """View a user's object of the driver library as a buffer, or raise if it cannot be one."""
+        raise kr.BackendError(f"{type(self).__name__} cannot wrap native objects")
+
+    def flush(self) -> None:
+        """Send queued work to the device, without waiting for it."""
+
     def close_device(self) -> None:
         """Let go of the driver's objects. The buffers are gone already."""
 

@@ -25,33 +25,36 @@ _SCALAR_FORMATS = {np.dtype("int32"): "i", np.dtype("uint32"): "I", np.dtype("fl
 
 @dataclass(frozen=True)
 class Limits:
-    """What one launch may ask of a device."""
+    """What one launch may ask of a device.
+
+    The defaults are a typical GPU's groups, and no other limit that matters.
+    """
 
     workgroups: bool
     """Whether there are workgroups, shared memory and stores at any index. Otherwise a launch
     draws one fragment for each element of its outputs."""
-    group_size: int
+    group_size: int = 1024
     """Invocations in a workgroup."""
-    group_shape: Grid
+    group_shape: Grid = (1024, 1024, 64)
     """Invocations along each dimension of a workgroup."""
-    shared_bytes: int
-    groups: Grid
+    shared_bytes: int = 48 << 10
+    groups: Grid = (2**31 - 1, 65535, 65535)
     """Workgroups (or fragments) along each dimension of a launch."""
-    bindings: int
+    bindings: int = 1 << 16
     """Buffers that a shader binds, outputs included."""
-    outputs: int
+    outputs: int = 1 << 16
     """How many of those it may write."""
-    binding_bytes: int
+    binding_bytes: int = 1 << 40
     """The part of a buffer that one binding reaches."""
-    binding_alignment: int
+    binding_alignment: int = 256
     """What the offset of a `ByteRange` must be a multiple of."""
-    buffer_bytes: int
-    scalars: int
+    buffer_bytes: int = 1 << 40
+    scalars: int = 1 << 16
     """32-bit scalar parameters of a shader."""
-    loop_budget: int | None
+    loop_budget: int | None = None
     """The sum of (trips + 1) over an invocation's loops, past which the driver silently leaves
     them; None where loops always finish."""
-    compute_units: int
+    compute_units: int = 1
     """Multiprocessors or cores; an estimate where the driver does not tell."""
     texture_width: int = 0
     """Without workgroups, word `i` of every buffer is the texel `(i % width, i // width)`."""
