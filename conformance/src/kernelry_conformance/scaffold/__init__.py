@@ -1,0 +1,1 @@
+"""`kernelry new`: writes plugin packages that pass the kit as they are."""
