@@ -1,0 +1,1 @@
+"""Example kernels: `Snake`, `RowNorm`, and a `LeakyRelu` of its own for `opencl`."""
