@@ -11,7 +11,6 @@ from typing import Any, Literal
 import numpy as np
 
 import kernelry as kr
-from kernelry.dtypes import kind_of
 from kernelry_conformance.case import Case, Expected, Gradients, Inputs
 from kernelry_conformance.comparison import (
     EXACT,
@@ -20,6 +19,7 @@ from kernelry_conformance.comparison import (
     Tolerances,
     compare,
 )
+from kernelry_conformance.differences import is_inexact
 from kernelry_conformance.draws import Array
 from kernelry_conformance.results import Outcome, Status
 
@@ -44,6 +44,10 @@ def _judge(backend: kr.Backend, case: Case, fallback_fails: bool) -> Outcome:
     arrays = [*case.inputs.leaves().values(), *case.outputs]
     foreign = not all(backend.has_dtype(array.dtype) for array in arrays)
     status, detail = _resolve(case)
+    is_wide = any(array.dtype.itemsize > 4 for array in arrays)
+    if status == "unsupported" and is_wide and kr.get_kernel(case.kernel, "cpu") is None:
+        # The kernel language stops at 32 bits, so only a kernel for cpu promises more.
+        return Outcome(status, detail, foreign=True)
     strict = fallback_fails and not foreign
     if status == "unsupported" or (strict and status == "fallback"):
         return Outcome("failed" if fallback_fails else status, detail, foreign)
@@ -141,7 +145,7 @@ def _check_unchanged(case: Case, tensors: Inputs[kr.Tensor]) -> None:
 
 def _check_gradients(case: Case, gradients: Gradients, tensors: Inputs[kr.Tensor]) -> None:
     labels = list(gradients.first)
-    places = [place for place, dy in enumerate(gradients.dy) if kind_of(dy.dtype) in "fc"]
+    places = [place for place, dy in enumerate(gradients.dy) if is_inexact(dy)]
 
     def forward(*primals: kr.Tensor) -> tuple[kr.Tensor, ...]:
         outputs = _run(case, tensors.replace(dict(zip(labels, primals, strict=True))))

@@ -70,8 +70,8 @@ def resolve(device: Device, call: KernelCall) -> Plan:
 def advice(plan: Plan) -> str:
     """Why the device does not run a call itself, and what to do about it."""
     name, here = plan.call.kernel, plan.device.name
-    lines = list(plan.declined)
-    if not registry.candidates(name, here):
+    lines = list(dict.fromkeys(plan.declined))
+    if not registry.candidates(name, here) and not registry.last_resorts(name, here):
         others = [each.name for each in registry.backends() if registry.candidates(name, each.name)]
         lines.insert(0, f"{here!r} has no kernel {name}")
         if others:
