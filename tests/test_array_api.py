@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as hnp
 
 import kernelry as kr
 
-EXAMPLES = int(os.environ.get("KERNELRY_TEST_EXAMPLES", "10"))
+EXAMPLES = int(os.environ.get("KERNELRY_TEST_EXAMPLES", "16"))
 ALL_DTYPES = [dtype for dtype in kr.dtypes.STANDARD if dtype != kr.float16]
 DEVICE_DTYPES = [kr.bool, kr.int32, kr.float32]
 ANY, NUMERIC, REAL, INEXACT = "biufc", "iufc", "iuf", "fc"
@@ -107,7 +107,12 @@ class Draw:
 
 def case(names):
     """Make the decorated function the case of each name; it returns arguments and keywords."""
-    return lambda function: CASES.update(dict.fromkeys(names.split(), function))
+
+    def register(function):
+        CASES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
 
 
 UNARY = {
@@ -142,10 +147,15 @@ def _(draw):
     return [draw.values(dtype, shape, wild=True) for shape in draw.shapes(2)], {}
 
 
-@case("pow bitwise_left_shift bitwise_right_shift")
-def _(draw):
+@case("bitwise_left_shift bitwise_right_shift")
+def integers_and_counts(draw):
     dtype, shapes = draw.dtype("iu"), draw.shapes(2)
     return [draw.values(dtype, shapes[0], True), np.array(abs(draw.values(dtype, shapes[1])))], {}
+
+
+@case("pow")
+def _(draw):
+    return (draw.pair(INEXACT), {}) if draw.flag() else integers_and_counts(draw)
 
 
 @case("clip")

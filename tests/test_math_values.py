@@ -92,6 +92,8 @@ REFUSALS = {
     "inner dimensions must match": lambda: kr.matmul(MATRIX, MATRIX),
     "needs vectors or matrices": lambda: kr.matmul(MATRIX, 2.0),
     "axes of equal sizes": lambda: kr.tensordot(MATRIX, MATRIX, axes=1),
+    "two lists of axes": lambda: kr.tensordot(MATRIX, MATRIX, axes=0.5),
+    "a whole order": lambda: kr.diff(MATRIX, n=1.5),
     "activation must be one of": lambda: kr.fused_matmul(MATRIX, MATRIX.T, activation="swish"),
     "bias has shape": lambda: kr.fused_matmul(MATRIX, MATRIX.T, np.ones((4, 1, 2), np.float32)),
     "cannot read the equation": lambda: kr.einsum("i;j", MATRIX),

@@ -11,7 +11,7 @@ from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dispatch import dispatch
 from kernelry.engine.tensor import Tensor
 from kernelry.errors import InvalidArgumentError
-from kernelry.specs.checks import normalize_axis
+from kernelry.specs.checks import integers, normalize_axis
 
 __all__ = ["einsum", "fused_matmul", "matmul", "matrix_transpose", "tensordot", "vecdot"]
 
@@ -89,9 +89,11 @@ def tensordot(
     if isinstance(axes, int):
         if axes < 0:
             raise InvalidArgumentError(f"tensordot cannot contract {axes} axes; give at least 0")
-        axes = (range(-axes, 0), range(axes))
-    summed_a = [normalize_axis(axis, a.ndim) for axis in axes[0]]
-    summed_b = [normalize_axis(axis, b.ndim) for axis in axes[1]]
+        axes = (list(range(-axes, 0)), list(range(axes)))
+    if not isinstance(axes, tuple | list) or len(axes) != 2:
+        raise InvalidArgumentError(f"axes must be a count or two lists of axes, got {axes!r}")
+    summed_a = [normalize_axis(axis, a.ndim) for axis in integers(axes[0], "axes")]
+    summed_b = [normalize_axis(axis, b.ndim) for axis in integers(axes[1], "axes")]
     sizes_a, sizes_b = [a.shape[axis] for axis in summed_a], [b.shape[axis] for axis in summed_b]
     if sizes_a != sizes_b:
         raise InvalidArgumentError(

@@ -68,8 +68,8 @@ def diff(
     """The differences between neighbours along an axis, taken `n` times."""
     x = as_tensor(x)
     axis = normalize_axis(axis, x.ndim)
-    if n < 0:
-        raise InvalidArgumentError(f"diff needs an order n of at least 0, got {n}")
+    if not isinstance(n, int) or n < 0:
+        raise InvalidArgumentError(f"diff needs a whole order n of at least 0, got {n!r}")
     parts = [as_tensor(part) for part in (prepend, x, append) if part is not None]
     x = dispatch("Concat", (parts,), {"axis": axis}) if len(parts) > 1 else +x
     before = (slice(None),) * axis
