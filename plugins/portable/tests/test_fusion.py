@@ -12,8 +12,8 @@ import pytest
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_portable.fusion import compiler
 from kernelry_portable.planning import lowering
+from kernelry_portable.planning.scheduling import Printed
 
 ROUNDS = int(os.environ.get("KERNELRY_FUZZ_ROUNDS", "1"))
 
@@ -53,14 +53,14 @@ def random_function(seed):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The names of the launches that jit compiles."""
-    names, print_launch = [], compiler.print_launch
+    """The names of the launches that are prepared."""
+    names, prepare = [], Printed.prepare
 
-    def spy(lowered, *rest):
-        names.append(lowered.name)
-        return print_launch(lowered, *rest)
+    def spy(printed, backend):
+        names.append(printed.shader.name)
+        return prepare(printed, backend)
 
-    monkeypatch.setattr(compiler, "print_launch", spy)
+    monkeypatch.setattr(Printed, "prepare", spy)
     return names
 
 
@@ -113,6 +113,16 @@ def test_a_strangers_kernel_joins_the_loads_and_stores_of_a_reduction(
     x = normal(3, 100)
     np.testing.assert_allclose(kr.jit(function)(x).numpy(), (x**3).sum(1) ** 3, rtol=1e-4)
     assert len(launches) == 1
+
+
+def test_repeated_layers_keep_their_own_tensors_and_constants(gpu_backend):
+    def layers(x, weights):
+        for weight, scale in zip(weights, (0.5, 0.5, 0.25), strict=True):
+            x = (x @ weight) * scale + x
+        return x
+
+    x, weights = normal(40, 40), [normal(40, 40, seed=k) / 6 for k in (1, 2, 3)]
+    np.testing.assert_allclose(kr.jit(layers)(x, weights).numpy(), layers(x, weights), atol=1e-5)
 
 
 def test_fused_steps_round_as_their_dtypes_do(gpu_backend):

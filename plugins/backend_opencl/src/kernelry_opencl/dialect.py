@@ -73,28 +73,28 @@ float add_float(__global float *place, float amount) {
 # NVIDIA's compiler takes inline PTX, which reaches instructions that OpenCL C has no name for.
 _NVIDIA_TEMPLATES = {
     **kp.calls("shuffle_xor", arity=2),
-    # Four halves move as two words, so that they are one access whatever the library does.
-    "load4.float16": "unpack_halves(((const __global uint2 *){memory})[{index}])",
-    "store4.float16": "((__global uint2 *){memory})[{index}] = pack_halves({0});",
+    # Four halves move as one integer, so that they are one access whatever the library does.
+    "load4.float16": "unpack_halves(((const __global ulong *){memory})[{index}])",
+    "store4.float16": "((__global ulong *){memory})[{index}] = pack_halves({0});",
 }
 _NVIDIA_HELPERS = {
     "load4.float16": """\
-float2 unpack_pair(uint word) {
-  float x, y;
-  asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
-      : "=f"(x), "=f"(y) : "r"(word));
-  return (float2)(x, y);
+float4 unpack_halves(ulong bits) {
+  float x, y, z, w;
+  asm("{ .reg .b16 a, b, c, d; mov.b64 {a, b, c, d}, %4;"
+      " cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; cvt.f32.f16 %2, c; cvt.f32.f16 %3, d; }"
+      : "=f"(x), "=f"(y), "=f"(z), "=f"(w) : "l"(bits));
+  return (float4)(x, y, z, w);
 }
-float4 unpack_halves(uint2 words) { return (float4)(unpack_pair(words.x), unpack_pair(words.y)); }
 """,
     "store4.float16": """\
-uint pack_pair(float x, float y) {
-  uint word;
-  asm("{ .reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
-      : "=r"(word) : "f"(x), "f"(y));
-  return word;
+ulong pack_halves(float4 v) {
+  ulong bits;
+  asm("{ .reg .b16 a, b, c, d; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2;"
+      " cvt.rn.f16.f32 c, %3; cvt.rn.f16.f32 d, %4; mov.b64 %0, {a, b, c, d}; }"
+      : "=l"(bits) : "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
+  return bits;
 }
-uint2 pack_halves(float4 v) { return (uint2)(pack_pair(v.x, v.y), pack_pair(v.z, v.w)); }
 """,
     "round_to_half": """\
 float round_to_half(float x) {

@@ -132,7 +132,7 @@ def compose(kernel: Kernel, grouping: Grouping, constants: Mapping[Slot, Any]) -
         work.body(group, *map_arguments(scope.input, work.arguments), *results, **work.keywords)
 
     return Pass(
-        "+".join(dict.fromkeys(each.name for each in members(kernel, grouping))),
+        "+".join(dict.fromkeys(each.name for each in members(kernel, grouping).values())),
         group_body if work.threads else map_body,
         [[Array((slot.size,), slot) for slot in loaded]],
         {},
@@ -143,20 +143,20 @@ def compose(kernel: Kernel, grouping: Grouping, constants: Mapping[Slot, Any]) -
     )
 
 
-def members(kernel: Kernel, grouping: Grouping) -> list[Pass]:
-    """Return the passes that a kernel stands for, each after those that it reads."""
-    found: dict[Pass, None] = {}
+def members(kernel: Kernel, grouping: Grouping) -> dict[Stage, Pass]:
+    """Return the stages that a kernel stands for, each after those that it reads."""
+    found: dict[Stage, Pass] = {}
 
-    def visit(work: Pass | None) -> None:
-        if work is not None and work not in found:
-            for array in work.inputs:
+    def visit(stage: Stage) -> None:
+        if stage.work is not None and stage not in found:
+            for array in stage.work.inputs:
                 if array.slot in grouping.inlined:
-                    visit(grouping.inlined[array.slot].work)
-            found[work] = None
+                    visit(grouping.inlined[array.slot])
+            found[stage] = stage.work
 
     for stage in kernel.stages:
-        visit(stage.work)
-    return list(found)
+        visit(stage)
+    return found
 
 
 def _in_range(index: Value, mask: Value | None, size: int) -> Value:

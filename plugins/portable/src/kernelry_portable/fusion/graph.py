@@ -24,12 +24,14 @@ class Stage:
     Attributes:
         reads: The slots that it binds and does not create.
         writes: The slots that it creates or updates.
+        origin: The pass of a plan that `work` is a use of. Equal calls share it.
     """
 
     reads: set[Slot]
     writes: list[Slot]
     work: Pass | None = None
     profile: Profile | None = None
+    origin: Pass | None = None
     tasks: Sequence[Task] = ()
 
 
@@ -95,7 +97,7 @@ class _Reader:
             return outputs
         if isinstance(kernel, PortableKernel):
             planned = kernel.planned(call)
-            renamed = _Renaming(zip(planned.inputs, inputs, strict=True))
+            renamed = Renaming(zip(planned.inputs, inputs, strict=True))
             for work in planned.passes:
                 self.add_pass(work, renamed)
             return [renamed[slot] for slot in planned.outputs]
@@ -116,11 +118,11 @@ class _Reader:
 
     def add_copy(self, slot: Slot) -> Slot:
         source, result = Array.fresh(slot.meta), Array.fresh(slot.meta)
-        renamed = _Renaming({source.slot: slot})
+        renamed = Renaming({source.slot: slot})
         self.add_pass(Pass("Copy", copy_element, [source], {}, [result]), renamed)
         return renamed[result.slot]
 
-    def add_pass(self, original: Pass, renamed: _Renaming) -> None:
+    def add_pass(self, original: Pass, renamed: Renaming) -> None:
         if original.is_empty:
             return
         if original not in self.profiles:
@@ -136,11 +138,11 @@ class _Reader:
         reads = {*(array.slot for array in work.inputs), *work.updated}
         writes = [array.slot for array in work.outputs]
         self.graph.stages.append(
-            Stage(reads, writes, work, self.profiles[original].renamed(renamed))
+            Stage(reads, writes, work, self.profiles[original].renamed(renamed), original)
         )
 
 
-class _Renaming(dict[Slot, Slot]):
+class Renaming(dict[Slot, Slot]):
     """Gives each use of a plan slots of its own."""
 
     def __missing__(self, slot: Slot) -> Slot:

@@ -58,6 +58,7 @@ class Grouping:
         self._kept = {*graph.outputs, *graph.updated}
         self._readers: dict[Slot, dict[Stage, None]] = defaultdict(dict)
         self._positions = {stage: position for position, stage in enumerate(graph.stages)}
+        self._writers = {slot: stage for stage in graph.stages for slot in stage.writes}
         self._updates: dict[Slot, list[int]] = defaultdict(list)
         self._depths: dict[Stage, int] = defaultdict(int)
         stages = self._live_stages()
@@ -96,6 +97,8 @@ class Grouping:
         if producer.cost > _LONGEST_INLINED or self._depths[stage] >= _DEEPEST:
             return False
         readers = self._readers[slot]
+        if self._suits_a_tail(stage, producer) and any(_has_loops(reader) for reader in readers):
+            return False
         if len(readers) > 1:
             # Each reader repeats the work, so it must load no more than the result would take.
             traffic = sum(
@@ -114,6 +117,17 @@ class Grouping:
             self._depths[reader] = max(self._depths[reader], self._depths[stage] + 1)
         self.inlined[slot] = stage
         return True
+
+    def _suits_a_tail(self, stage: Stage, profile: Profile) -> bool:
+        """Whether a map can replace a store of its last input, and so stay out of a reader's loop."""
+        writers = {self._writers[slot]: slot for slot in stage.reads if slot in self._writers}
+        if not writers:
+            return False
+        writer = max(writers, key=self._positions.__getitem__)
+        slot = writers[writer]
+        is_stored = writer.profile is not None and slot in writer.profile.store_sites
+        is_private = len(self._readers[slot]) == 1 and slot not in self._kept
+        return is_stored and is_private and profile.reads[slot].is_aligned
 
     def _absorb(self, reader: Stage, stage: Stage, producer: Profile) -> Profile | None:
         """Return the profile of `reader` with `stage` inlined, if that is right and pays."""
@@ -184,7 +198,11 @@ class Grouping:
         return min(slot.size, elements) * self._target.itemsize(slot.dtype)
 
 
+def _has_loops(stage: Stage) -> bool:
+    return stage.profile is not None and stage.profile.has_loops
+
+
 def _plain_map(stage: Stage) -> Profile | None:
     """Return the profile of a stage if it is a map without loops."""
     is_map = stage.work is not None and stage.work.threads is None
-    return stage.profile if is_map and stage.profile and not stage.profile.has_loops else None
+    return stage.profile if is_map and not _has_loops(stage) else None

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 import kernelry as kr
 from kernelry_portable.language.builder import Builder
 from kernelry_portable.language.control import Var, var
-from kernelry_portable.language.ir import Block, Node, Program, count_trips
+from kernelry_portable.language.ir import INT32, Block, Node, Program, count_trips
 from kernelry_portable.language.logic import minimum, where
-from kernelry_portable.language.marks import dynamic
 from kernelry_portable.language.values import Value
 from kernelry_portable.planning.access import Access
 from kernelry_portable.planning.passes import Array
@@ -70,7 +69,8 @@ def _rewrite(
             variable.set(access.input(array)[index])
         if stretch is not None and is_current:
             start, stop, step = map(Value, node.args)
-            start = start + dynamic(stretch[1].start) * step
+            # An argument even in a specialised pass, so that the stretches share a program.
+            start = start + Value(builder.leaf("argument", INT32, stretch[1].start)) * step
             stop = where(has_left, start, minimum(stop, start + len(stretch[1]) * step))
             node.args, node.detail = (start.node, stop.node, step.node), len(stretch[1])
             builder.root.nodes.append(node)

@@ -65,15 +65,20 @@ class Tracer:
         with self._builder(vectorize=lanes > 1).active() as builder:
             access = self._access(outputs)
             arguments = map_arguments(access.input, self.work.arguments)
-            first = launch_id("index", count) * lanes
+            width = min(lanes, LANES)
+            first = launch_id("index", count) * width
             if elements.start:
                 first = first + dynamic(elements.start)
-            results = [element_of(self.work, first + lane, arguments) for lane in range(lanes)]
+            # A thread's vectors lie far apart, so that neighbouring threads touch neighbouring bytes.
+            starts = [first, *(first + dynamic(count * k) for k in range(width, lanes, width))]
+            results = [
+                [element_of(self.work, start + lane, arguments) for lane in range(width)]
+                for start in starts
+            ]
             for array in outputs:
                 position = self.work.outputs.index(array)
-                values = [result[position] for result in results]
-                for lane in range(0, lanes, LANES):
-                    access.output(array).write(first + lane, values[lane : lane + LANES])
+                for start, vector in zip(starts, results, strict=True):
+                    access.output(array).write(start, [lane[position] for lane in vector])
             program = builder.finish(count)
             if rewrite is None:
                 return program
