@@ -25,6 +25,7 @@ class OpenCLBackend(kp.ShaderBackend):
         device: The `pyopencl.Device`.
         context: The `pyopencl.Context` that a wrapped buffer must belong to.
         queue: The `pyopencl.CommandQueue`. Work queued on it is ordered with kernelry's.
+        nvidia_generation: The major compute capability of an NVIDIA GPU; 0 for other devices.
         tf32: Whether the user allows float32 products to be rounded to tf32.
     """
 
@@ -45,6 +46,8 @@ class OpenCLBackend(kp.ShaderBackend):
         index = kp.choose_device(listing, device)
         self.tf32 = tf32
         self.device = chosen = found[index]
+        is_nvidia = "cl_nv_device_attribute_query" in chosen.extensions
+        self.nvidia_generation: int = chosen.compute_capability_major_nv if is_nvidia else 0
         self.context = cl.Context([chosen])
         self.queue = cl.CommandQueue(self.context)
         self.queue_address = c_void_p(self.queue.int_ptr)

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from kernelry_opencl.backend import OpenCLBackend
 
 _LEAST_SIDE = 8
-_MOST_ELEMENTS = 2**31 - 2**20
-# The rate of one multiprocessor in the fastest variant, and the fixed cost of a tile as inner steps.
+# Offsets are 32-bit, and padding may nearly double an operand.
+_MOST_ELEMENTS = 2**30
+# The rate of one multiprocessor in the fastest variant, and a tile's fixed cost in inner steps.
 _PRODUCTS_A_SECOND = 2.4e12
 _TILE_OVERHEAD = 200
 
@@ -37,34 +38,22 @@ def _problem(call: kr.KernelCall) -> Problem:
     )
 
 
-def _supports(call: kr.KernelCall) -> bool | str:
+@kp.NativeKernel
+def tensor_core_product(call: kr.KernelCall) -> kp.Launches:
     backend, dtype = call.backend, call.output.dtype
     if dtype != kr.float16 and not (dtype == kr.float32 and backend.tf32):
-        return "tensor cores take float16, and float32 only with the option tf32=True"
+        raise kr.Declined("tensor cores take float16, and float32 only with the option tf32=True")
     if not variants_for(backend, dtype):
-        return "tensor cores need an NVIDIA GPU from Ampere on"
+        raise kr.Declined("tensor cores need an NVIDIA GPU from Ampere on")
     problem = _problem(call)
+    sizes = [meta.size for meta in problem.metas]
     if min(problem.rows, problem.inner, problem.columns) < _LEAST_SIDE:
-        return "the matrices are too thin for tensor cores"
-    if [meta.size for meta in problem.metas[:2]] != [call.inputs[name].size for name in "ab"]:
-        return "the batch axes broadcast in part"
-    if (
-        problem.batch > backend.limits.groups[2]
-        or max(m.size for m in problem.metas) * 2 > _MOST_ELEMENTS
-    ):
-        return "the product is too large for one launch"
-    try:
-        _launches(call)
-    except kr.Declined as reason:
-        return str(reason)
-    return True
-
-
-def _launches(call: kr.KernelCall) -> kp.Launches:
-    if _launches not in call.cache:
-        call.cache[_launches] = _choose(call.backend, _problem(call))
-    launches: kp.Launches = call.cache[_launches]
-    return launches
+        raise kr.Declined("the matrices are too thin for tensor cores")
+    if sizes[:2] != [call.inputs[name].size for name in "ab"]:
+        raise kr.Declined("the batch axes broadcast in part")
+    if problem.batch > backend.limits.groups[2] or max(sizes) > _MOST_ELEMENTS:
+        raise kr.Declined("the product is too large for one launch")
+    return _choose(backend, problem)
 
 
 def _choose(backend: "OpenCLBackend", problem: Problem) -> kp.Launches:
@@ -103,7 +92,6 @@ def _estimate(problem: Problem, units: int, choice: tuple[Variant, int]) -> floa
     return products / (_PRODUCTS_A_SECOND * variant.speed) + adding
 
 
-@kr.kernel("BatchMatMul", "opencl", supports=_supports, dispose=forget_programs)
-@kp.NativeKernel
-def tensor_core_product(call: kr.KernelCall) -> kp.Launches:
-    return _launches(call)
+kr.kernel("BatchMatMul", "opencl", supports=tensor_core_product.supports, dispose=forget_programs)(
+    tensor_core_product
+)

@@ -55,10 +55,7 @@ AMPERE_VARIANTS = (Variant("mma", 128, 128, 2, 0, 0.4, 2), Variant("mma", 128, 6
 
 def variants_for(backend: "OpenCLBackend", dtype: kr.DType) -> tuple[Variant, ...]:
     """The variants that this device should be able to run."""
-    device = backend.device
-    if "cl_nv_device_attribute_query" not in device.extensions:
-        return ()
-    generation = device.compute_capability_major_nv
+    generation = backend.nvidia_generation
     hopper = HOPPER_VARIANTS if generation == 9 and dtype == kr.float16 else ()
     return hopper + AMPERE_VARIANTS if generation >= 8 else ()
 
@@ -125,7 +122,7 @@ def _wgmma_statements(columns: int, layout: Layout) -> dict[str, str]:
         f"{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, {transposes};"
     )
     return {
-        "MULTIPLY(left, right)": f'asm volatile("//HOPPER {multiply}" : {sums} : "l"(left), "l"(right))',
+        "MULTIPLY(x, y)": f'asm volatile("//HOPPER {multiply}" : {sums} : "l"(x), "l"(y))',
         "FINISH": f'asm volatile("//HOPPER wgmma.wait_group.sync.aligned 0;" : {sums} :: "memory")',
     }
 

@@ -131,16 +131,5 @@ def _is_right(backend: "OpenCLBackend", launches: kp.Launches, problem: Problem)
     # Small integers, whose products and sums every one of these formats holds exactly.
     a, b = (random.integers(-1, 2, meta.shape).astype(np.float32) for meta in metas[:2])
     expected = (a.mT if problem.transpose_a else a) @ (b.mT if problem.transpose_b else b)
-    buffers: list[kp.Buffer] = []
-    try:
-        for array in (a, b, np.full(expected.shape, np.nan)):
-            buffers.append(backend.upload(array.astype(problem.dtype)))
-        for nbytes in launches.scratch_bytes:
-            buffers.append(backend.allocate(nbytes))
-        backend.sequence(launches.steps)(*buffers)
-        return np.array_equal(
-            backend.download(buffers[_RESULT], metas[2]).ravel(), expected.ravel()
-        )
-    finally:
-        for buffer in buffers:
-            backend.release(buffer)
+    operands = [each.astype(problem.dtype) for each in (a, b)]
+    return np.array_equal(kp.run_launches(backend, launches, operands, metas[2:])[0], expected)

@@ -24,7 +24,12 @@ from kernelry_portable.runtime.interface import (
     Shader,
     Step,
 )
-from kernelry_portable.runtime.native import NativeKernel, shader_backend, single_launch
+from kernelry_portable.runtime.native import (
+    NativeKernel,
+    run_launches,
+    shader_backend,
+    single_launch,
+)
 
 __all__ = [
     "Binding",
@@ -49,6 +54,7 @@ __all__ = [
     "cache_folder",
     "choose_device",
     "compile_error",
+    "run_launches",
     "shader_backend",
     "single_launch",
     "split_counts",

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 import kernelry as kr
 from kernelry_portable.runtime.backend import ShaderBackend
 from kernelry_portable.runtime.interface import Buffer, Launches, Shader, Step
@@ -28,6 +30,14 @@ class NativeKernel:
             call.cache[key] = self._planner(call)
         plan: Launches = call.cache[key]
         return plan
+
+    def supports(self, call: kr.KernelCall) -> bool | str:
+        """Plan a call, and decline it if the planner raises `Declined`; pass it as `supports`."""
+        try:
+            self.plan(call)
+        except kr.Declined as reason:
+            return str(reason)
+        return True
 
     def __call__(self, call: kr.KernelCall, *inputs: Any) -> Buffer | tuple[Buffer, ...]:
         backend = shader_backend(call)
@@ -74,6 +84,31 @@ def single_launch(
         )
     launch = backend.program(shader).prepare(scalars, grid)
     return Launches((Step(launch, tuple(range(len(tensors)))),))
+
+
+def run_launches(
+    backend: ShaderBackend,
+    launches: Launches,
+    inputs: Sequence[np.ndarray[Any, Any]],
+    outputs: Sequence[kr.Meta],
+) -> list[np.ndarray[Any, Any]]:
+    """Run launches on arrays, outside the engine, as a kernel does that checks itself.
+
+    Every bit of the outputs starts set, which in a float is a NaN.
+    """
+    unwritten = [np.full(meta.nbytes, 255, np.uint8).view(meta.dtype) for meta in outputs]
+    buffers: list[Buffer] = []
+    try:
+        for array in (*inputs, *unwritten):
+            buffers.append(backend.upload(np.ascontiguousarray(array)))
+        for nbytes in launches.scratch_bytes:
+            buffers.append(backend.allocate(nbytes))
+        backend.sequence(launches.steps)(*buffers)
+        written = zip(buffers[len(inputs) :], outputs, strict=False)
+        return [backend.download(buffer, meta).reshape(meta.shape) for buffer, meta in written]
+    finally:
+        for buffer in buffers:
+            backend.release(buffer)
 
 
 def shader_backend(call: kr.KernelCall) -> ShaderBackend:

@@ -1,4 +1,4 @@
-"""Dense convolutions and their gradients as products with a matrix of patches that is never stored."""
+"""Dense convolutions and their gradients as products with patches that are never stored."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""A product's operands as matrices that need not be stored as such, like a convolution's patches."""
+"""A product's operands as matrices that need not be stored as such, like patches of images."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,29 +37,30 @@ class Operand:
     locate: Callable[[Any, Any], tuple[kp.Value, Condition]] = _add_offsets
 
     def reader(
-        self, source: kp.Input, batch: kp.Value, outer: kp.Value, outer_size: int
+        self, source: kp.Input, batch: kp.Value, outer: kp.Value, size: int, *, along_inner: bool
     ) -> Callable[[kp.Value, int | None], Quad]:
-        """A function that reads four neighbours from `outer` and an inner coordinate on.
+        """A function that reads four neighbours along an axis, from `outer` and an inner start.
 
-        It gives zeros from an inner `stop` on. Past `outer_size` it repeats other elements, whose
-        products are never stored.
+        It gives zeros from an inner `stop` on. Past the outer `size` it repeats other elements,
+        whose products are never stored.
         """
-        if self.inner_major:
-            places = [self.outer(batch, kp.minimum(outer, outer_size - 1))] * 4
-        elif self.vectors:
-            places = [self.outer(batch, kp.minimum(outer, outer_size - 4))]
+        vectors = self.vectors and along_inner == self.inner_major
+        if along_inner:
+            places = [self.outer(batch, kp.minimum(outer, size - 1))] * 4
+        elif vectors:
+            places = [self.outer(batch, kp.minimum(outer, size - 4))]
         else:
-            places = [self.outer(batch, kp.minimum(outer + n, outer_size - 1)) for n in range(4)]
+            places = [self.outer(batch, kp.minimum(outer + n, size - 1)) for n in range(4)]
 
         def find(place: Any, along: kp.Value, stop: int | None) -> tuple[kp.Value, Condition]:
             index, present = self.locate(place, self.inner(along))
             return index, present if stop is None else (along < stop) & present
 
         def read(along: kp.Value, stop: int | None) -> Quad:
-            if self.vectors:
+            if vectors:
                 index, present = find(places[0], along, stop)
                 return tuple(source.load4(index, where=present))
-            found = (find(at, along + n * self.inner_major, stop) for n, at in enumerate(places))
+            found = (find(at, along + n * along_inner, stop) for n, at in enumerate(places))
             return tuple(source.get(index, 0, where=present) for index, present in found)
 
         return read

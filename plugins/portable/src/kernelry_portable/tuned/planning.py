@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import NamedTuple
 
 import kernelry as kr
 import kernelry_portable as kp
@@ -12,22 +13,30 @@ from kernelry_portable.tuned import thin
 from kernelry_portable.tuned.operands import Product
 from kernelry_portable.tuned.tiled import Tile, tiled_product
 
-TILE_SPEEDS = {
-    Tile(128, 128, 16, 8, 8): 1.0,
-    Tile(128, 128, 8, 8, 8): 0.95,
-    Tile(128, 64, 16, 8, 8): 0.92,
-    Tile(64, 64, 16, 4, 8): 0.75,
-    Tile(64, 64, 8, 8, 8): 0.7,
-    Tile(32, 32, 16, 4, 4): 0.45,
+
+class _Cost(NamedTuple):
+    """A tile's relative rate on a large product; what its start and end cost, in inner steps; and
+    how many of its groups a compute unit may hold at once, which depends on the compiler."""
+
+    speed: float
+    overhead: int
+    residents: tuple[int, ...]
+
+
+TILES = {
+    Tile(128, 128, 8, 16, 8): _Cost(1.0, 80, (2,)),
+    Tile(128, 128, 16, 8, 8): _Cost(0.93, 24, (1, 2)),
+    Tile(128, 64, 8, 8, 8): _Cost(0.9, 24, (3, 4)),
+    Tile(64, 64, 16, 4, 8): _Cost(0.8, 24, (4, 5)),
+    Tile(64, 64, 8, 8, 8): _Cost(0.7, 24, (6, 8)),
+    Tile(32, 32, 16, 4, 4): _Cost(0.55, 24, (12, 16)),
 }
-"""Each tile's rate on a large product, relative to the best. The smaller ones fit 16 KB of shared
-memory and 64 threads, which every GPU has."""
+"""Measured on Hopper. The last two fit 16 KB of shared memory and 64 threads, as any GPU has."""
 
 SOFTWARE_TILE = Tile(32, 32, 8, 4, 4)
 """Software drivers take long to compile a large tile, and gain nothing from it."""
 
 PRODUCTS_A_SECOND_A_UNIT = 1.7e11
-TILE_OVERHEAD = 24
 THREADS_TO_FILL_A_UNIT = 256
 LEAST_WORK = 2**15
 
@@ -53,7 +62,7 @@ def plan_product(plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array) -> k
     counts = [n for n in split_counts(sizes[2], least_part=32) if n >= _least_splits(plan, inner)]
     choices = [
         min(((tile, n) for n in counts), key=estimate)
-        for tile in ([SOFTWARE_TILE] if plan.backend.emulated else TILE_SPEEDS)
+        for tile in ([SOFTWARE_TILE] if plan.backend and plan.backend.emulated else TILES)
         if counts
         and tile.threads <= limits.group_size
         and tile.shared_bytes(product) <= limits.shared_bytes
@@ -133,10 +142,14 @@ def _transposed(product: Product) -> Product:
 def _estimate(sizes: tuple[int, ...], units: int, choice: tuple[Tile, int]) -> float:
     (batch, rows, inner, columns), (tile, splits) = sizes, choice
     groups = batch * splits * math.ceil(rows / tile.rows) * math.ceil(columns / tile.columns)
-    rounds = math.ceil(groups / units)
+    speed, overhead, residents = TILES.get(tile) or _Cost(1.0, 24, (1,))
+    rounds: float = math.ceil(groups / units)
+    # Groups that come after the first wave are not spread evenly, so a part wave costs a whole.
+    waves = [rounds if rounds <= held else math.ceil(rounds / held) * held for held in residents]
+    rounds = sum(waves) / len(waves)
     busy = min(1.0, rounds * tile.threads / THREADS_TO_FILL_A_UNIT) ** 0.5
-    depth = math.ceil(inner / splits / tile.depth) * tile.depth + TILE_OVERHEAD
-    rate = PRODUCTS_A_SECOND_A_UNIT * TILE_SPEEDS.get(tile, 1.0) * busy
+    depth = math.ceil(inner / splits / tile.depth) * tile.depth + overhead
+    rate = PRODUCTS_A_SECOND_A_UNIT * speed * busy
     adding = split_seconds(batch * rows * columns, splits, units)
     return float(rounds * tile.rows * tile.columns * depth / rate + adding)
 

@@ -24,7 +24,8 @@ def thin_product(
     else:
         slices, across, along = group.threads // (width // 4), 4, 1
         own_slice, lane = divmod(group.thread, width // 4)
-    read = product.b.reader(b, batch, block * width + lane * across, product.columns)
+    own_column = block * width + lane * across
+    read = product.b.reader(b, batch, own_column, product.columns, along_inner=along == 4)
     starts = [product.a.outer(batch, kp.value(row)) for row in range(rows)]
     sums = [[kp.var(0.0) for _ in range(across)] for _ in range(rows)]
     stride = slices * along

@@ -16,8 +16,6 @@ class Tile(NamedTuple):
     depth: int
     thread_rows: int
     thread_columns: int
-    transposing: bool = False
-    rolled: bool = False
 
     @property
     def threads(self) -> int:
@@ -25,63 +23,40 @@ class Tile(NamedTuple):
 
     def shared_bytes(self, product: Product) -> int:
         """The shared memory that a group needs."""
-        sides = ((self.rows, product.a), (self.columns, product.b))
-        return sum(8 * _slot_size(self, extent, operand) for extent, operand in sides)
+        return 8 * self.depth * (_pitch(product.a, self.rows) + _pitch(product.b, self.columns))
 
 
-def _slot_size(tile: Tile, extent: int, operand: Operand) -> int:
-    if operand.inner_major and tile.transposing:
-        return (extent + 4) * tile.depth
-    return extent * (tile.depth + 4 * operand.inner_major)
+def _pitch(operand: Operand, extent: int) -> int:
+    """The length of a panel's lines. Padding puts those that neighbours write in other banks."""
+    return extent + 4 * operand.inner_major
 
 
 class _Panel:
-    """One operand's share of a tile, double-buffered in shared memory.
+    """One operand's share of a tile, double-buffered in shared memory, a line an inner step.
 
-    It keeps the operand's own major axis, so that every access is of a whole vector: WGSL lets a
-    write to one component race with writes to the others. An inner-major panel has its lines
-    padded, and dealt out by their number modulo 4, so that neighbouring threads hit other banks.
+    Every access is of a whole vector: WGSL lets a write to one component race with writes to the
+    others, and it is slow in GLSL. So an inner-major operand is transposed as it is read, with
+    neighbouring threads along the inner axis.
     """
 
     def __init__(self, operand: Operand, tile: Tile, extent: int) -> None:
         self._operand, self._tile, self._extent = operand, tile, extent
-        self._slot_size = _slot_size(tile, extent, operand)
+        self._pitch = _pitch(operand, extent)
+        self._slot_size = tile.depth * self._pitch
         self._memory = kp.shared((2 * self._slot_size,))
-        self._pitch = tile.depth + 4 if operand.inner_major else extent
-        self._flip = operand.inner_major and tile.transposing
-        if self._flip:
-            self._pitch = extent + 4
 
     def attach(
         self, thread: kp.Value, source: kp.Input, batch: kp.Value, start: kp.Value, size: int
     ) -> None:
-        """Share out the panel's vectors among the threads."""
-        extent, depth, threads = self._extent, self._tile.depth, self._tile.threads
-        vectors, line_vectors = (
-            extent * depth // 4,
-            (depth if self._operand.inner_major else extent) // 4,
-        )
+        """Share out the panel's vectors among the threads. Spare threads repeat a copy."""
+        depth, across = self._tile.depth, self._extent // 4
+        fast, slow = (depth, across) if self._operand.inner_major else (across, depth)
         self._copies = []
-        for first in range(0, vectors, threads):
-            # Where there are more threads than vectors, the spare ones repeat a copy.
-            if threads % line_vectors == 0 and first + threads <= vectors:
-                line, within = (
-                    thread // line_vectors + first // line_vectors,
-                    thread % line_vectors * 4,
-                )
-            else:
-                number = (thread + first) % vectors
-                line, within = number // line_vectors, number % line_vectors * 4
-            place = line * self._pitch + within
-            if self._flip:
-                outer, along, place = line, within, within * self._pitch + line
-            elif self._operand.inner_major:
-                outer, along = line % (extent // 4) * 4 + line // (extent // 4), within
-            else:
-                outer, along = within, line
-            self._copies.append(
-                (self._operand.reader(source, batch, start + outer, size), along, place)
-            )
+        for first in range(0, depth * across, self._tile.threads):
+            near, far = thread % fast, (thread // fast + first // fast) % slow
+            along, vector = (near, far) if self._operand.inner_major else (far, near)
+            read = self._operand.reader(source, batch, start + vector * 4, size, along_inner=False)
+            self._copies.append((read, along, along * self._pitch + vector * 4))
 
     def fetch(self, start: kp.Value, stop: int | None) -> list[Quad]:
         """Read this thread's vectors of the panel that begins at an inner coordinate."""
@@ -90,32 +65,13 @@ class _Panel:
     def stage(self, slot: kp.Operand, fetched: list[Quad]) -> None:
         """Put what `fetch` gave into shared memory."""
         for (_, _, place), values in zip(self._copies, fetched, strict=True):
-            if self._flip:
-                for n, value in enumerate(values):
-                    self._memory[slot * self._slot_size + place + n * self._pitch] = value
-            else:
-                self._memory.store4(slot * self._slot_size + place, values)
+            self._memory.store4(slot * self._slot_size + place, values)
 
-    def factors(
-        self, slot: kp.Value, lane: kp.Value, count: int, along: kp.Operand
-    ) -> list[list[kp.Value]]:
-        """For four inner steps from `along`, a thread's `count` elements, in runs of four."""
-        base, lanes = slot * self._slot_size, self._extent // count
-        runs = range(count // 4)
-        if self._operand.inner_major and not self._flip:
-            base = base + lane * self._pitch + along
-            lines = [n * self._extent // 4 + run * lanes for run in runs for n in range(4)]
-            vectors = [self._memory.load4(base + line * self._pitch) for line in lines]
-            return [[vector[step] for vector in vectors] for step in range(4)]
-        base = base + lane * 4 + along * self._pitch
-        return [
-            [
-                x
-                for run in runs
-                for x in self._memory.load4(base + (step * self._pitch + run * lanes * 4))
-            ]
-            for step in range(4)
-        ]
+    def factors(self, slot: kp.Value, lane: kp.Value, count: int, along: int) -> list[kp.Value]:
+        """A thread's `count` elements of one line, which lie in runs of four."""
+        base = slot * self._slot_size + lane * 4
+        offsets = range(0, self._extent, self._extent // count * 4)
+        return [x for at in offsets for x in self._memory.load4(base + (along * self._pitch + at))]
 
 
 def tiled_product(
@@ -147,13 +103,12 @@ def tiled_product(
         # The next panels are on their way from memory while these are multiplied.
         ahead = start + kp.minimum(step + 1, steps - 1) * tile.depth
         fetched = [panel.fetch(ahead, stop) for panel in (left, right)]
-        for along in (kp.range if tile.rolled else range)(0, tile.depth, 4):
+        for along in range(tile.depth):
             xs = left.factors(slot, row_lane, tile.thread_rows, along)
             ys = right.factors(slot, column_lane, tile.thread_columns, along)
-            for x_step, y_step in zip(xs, ys, strict=True):
-                for x, row in zip(x_step, sums, strict=True):
-                    for y, total in zip(y_step, row, strict=True):
-                        total.set(kp.fma(x, y, total))
+            for x, line in zip(xs, sums, strict=True):
+                for y, total in zip(ys, line, strict=True):
+                    total.set(kp.fma(x, y, total))
         for panel, values in zip((left, right), fetched, strict=True):
             panel.stage(1 - slot, values)
         kp.barrier(shared_only=True)

@@ -1,0 +1,108 @@
+"""Tensor-core products. Most of these need an NVIDIA GPU from Ampere on."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import kernelry as kr
+from kernelry_opencl.tensor_cores import programs, schedule
+
+TRANSPOSES = list(itertools.product([False, True], repeat=2))
+
+
+@pytest.fixture
+def opencl(need_backend):
+    """A function that gives a fresh opencl backend, on which nothing has been checked yet."""
+    need_backend("opencl")
+    factory = kr.find_backend_factory("opencl")
+
+    def start(**options):
+        kr.register_backend("fresh", lambda: factory(**options), priority=-1, inherits=["opencl"])
+        return kr.find_backend("fresh")
+
+    yield start
+    kr.remove_backend("fresh")
+
+
+def on_tensor_cores(backend):
+    if backend.nvidia_generation < 8:
+        pytest.skip(f"{backend.device_name} has no tensor cores")
+
+
+def multiply(dtype, batch, sizes, transposes=(False, False)):
+    """The kind of kernel that ran, and its relative error against float64."""
+    rows, inner, columns = sizes
+    random = np.random.default_rng(0)
+    a = random.standard_normal((*batch, rows, inner)).astype(dtype)
+    b = random.standard_normal((*batch, inner, columns)).astype(dtype)
+    stored = [x.mT if flip else x for x, flip in zip((a, b), transposes, strict=True)]
+    attrs = dict(zip(("transpose_a", "transpose_b"), transposes, strict=True))
+    with kr.use_backend("fresh"), kr.fallback("error"):
+        explanation = kr.explain("BatchMatMul", stored, attrs)
+        result = kr.run_kernel("BatchMatMul", stored, attrs).numpy()
+    exact = a.astype(np.float64) @ b.astype(np.float64)
+    return explanation, np.abs(result - exact).max() / np.abs(exact).max()
+
+
+def test_float32_stays_true_float32_unless_the_user_asks_for_tf32(opencl):
+    opencl()
+    explanation, error = multiply(np.float32, (), (64, 96, 48))
+    assert explanation.kind == "portable"
+    assert "tf32=True" in str(explanation)
+    assert error < 1e-6
+
+
+def test_a_program_that_the_driver_refuses_leaves_the_call_to_the_portable_kernel(opencl):
+    backend = opencl()
+    if backend.nvidia_generation:
+        pytest.skip("this needs a driver that cannot compile PTX")
+    backend.nvidia_generation = 8
+    explanation, error = multiply(np.float16, (), (64, 96, 48))
+    assert explanation.kind == "portable"
+    assert "the driver refused mma" in str(explanation)
+    assert error < 1e-3
+
+
+def test_a_program_that_fails_its_self_check_leaves_the_call_to_the_portable_kernel(
+    opencl, monkeypatch
+):
+    backend = opencl()
+    backend.nvidia_generation = 8
+    arguments = "global int *a, global int *b, global int *c" + "".join(
+        f", int s{n}" for n in range(8)
+    )
+
+    def build_idle_program(backend, variant, layout):
+        shader = programs.product_shader(variant, layout)
+        return backend.program(
+            type(shader)(**vars(shader) | {"source": f"kernel void run({arguments}) {{}}"})
+        )
+
+    monkeypatch.setattr(schedule, "build_product", build_idle_program)
+    explanation, error = multiply(np.float16, (), (64, 96, 48))
+    assert explanation.kind == "portable"
+    assert "wrong result in its self-check" in str(explanation)
+    assert error < 1e-3
+
+
+@pytest.mark.parametrize("transposes", TRANSPOSES)
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_tensor_cores_take_any_size_in_all_transposes(opencl, dtype, transposes):
+    on_tensor_cores(opencl(tf32=True))
+    for batch, sizes in [((), (1031, 263, 2055)), ((3,), (65, 72, 130)), ((), (40, 20001, 9))]:
+        explanation, error = multiply(dtype, batch, sizes, transposes)
+        assert explanation.kind == "native", explanation
+        assert error < 1e-3
+
+
+@pytest.mark.parametrize("transposes", TRANSPOSES)
+def test_every_variant_passes_its_self_check(opencl, transposes):
+    backend = opencl()
+    on_tensor_cores(backend)
+    problem = schedule.Problem(kr.float16, 1, 512, 512, 512, *transposes, False, False)
+    for number, variant in enumerate(programs.variants_for(backend, kr.float16)):
+        program = schedule.checked_program(
+            backend, variant, problem, 1 + (number + transposes[0]) % 2
+        )
+        assert not isinstance(program, str), program
