@@ -113,17 +113,18 @@ class Block(Module):
         random: kr.random.Generator | None = None,
         cache: tuple[kr.Variable, kr.Tensor] | None = None,
     ) -> kr.Tensor:
-        attended = self._attend(self.qkv(self.attention_norm(x)), batch, random, cache)
-        x = x + self.dropout(self.projection(kr.reshape(attended, x.shape)), random)
+        keys = [self.dropout.key(random) for _ in range(3)]
+        attended = self._attend(self.qkv(self.attention_norm(x)), batch, keys[0], cache)
+        x = x + self.dropout(self.projection(kr.reshape(attended, x.shape)), keys[1])
         hidden = self.up(self.hidden_norm(x))
         hidden = functional.gelu(hidden, approximate=self.config.approximate_gelu)
-        return x + self.dropout(self.down(hidden), random)
+        return x + self.dropout(self.down(hidden), keys[2])
 
     def _attend(
         self,
         qkv: kr.Tensor,
         batch: int,
-        random: kr.random.Generator | None,
+        key: kr.Tensor | None,
         cache: tuple[kr.Variable, kr.Tensor] | None,
     ) -> kr.Tensor:
         heads, head_size = self.config.heads, self.config.head_size
@@ -135,9 +136,9 @@ class Block(Module):
             store, position = cache
             functional.append_to_cache(store, qkv, position)
             return functional.cached_attention(qkv, store, position)
-        if random is None or not self.dropout.rate:
-            return functional.causal_attention(qkv)
-        return functional.causal_attention(qkv, random.key(), dropout=self.dropout.rate)
+        return functional.causal_attention(
+            qkv, key, dropout=0 if key is None else self.dropout.rate
+        )
 
 
 class GPT(Module):
@@ -187,7 +188,8 @@ class GPT(Module):
             f"tokens must have shape (batch, 1 to {self.config.context}), not {tokens.shape}",
         )
         batch, length = tokens.shape
-        x = self.dropout(self._embed(tokens, mode.dtype, cache), mode.random)
+        key = self.dropout.key(mode.random)
+        x = self.dropout(self._embed(tokens, mode.dtype, cache), key)
         for number, block in enumerate(self.blocks):
             layer_cache = (cache.layers[number], cache.position) if cache else None
             apply = functools.partial(block, batch=batch, random=mode.random, cache=layer_cache)

@@ -169,12 +169,17 @@ class LayerNorm(Module):
 
 
 class Dropout(Module):
-    """`dropout` while there is a generator to draw keys from, and nothing otherwise."""
+    """`dropout` with a key, and nothing without one."""
 
     def __init__(self, rate: float) -> None:
         self.rate = rate
 
-    def __call__(self, x: kr.Tensor, random: kr.random.Generator | None) -> kr.Tensor:
-        if random is None or not self.rate:
-            return x
-        return functional.dropout(x, random.key(), self.rate)
+    def key(self, random: kr.random.Generator | None) -> kr.Tensor | None:
+        """A fresh key, or None if there is no generator or nothing to drop.
+
+        Draw it before computing the input, so that `kr.jit` can make one launch of both.
+        """
+        return random.key() if random is not None and self.rate else None
+
+    def __call__(self, x: kr.Tensor, key: kr.Tensor | None) -> kr.Tensor:
+        return x if key is None else functional.dropout(x, key, self.rate)
