@@ -22,7 +22,8 @@ TEXT = """# A comment, and fields that we skip.
 node { name: "x" op: "Placeholder" device: "/cpu:0"
   attr { key: "dtype" value { type: DT_FLOAT } }
   attr { key: "shape" value { shape { dim { size: -1 } dim { size: 3 } } } } }
-node { name: "y" op: "MatMul" input: "x" input: "w:0" experimental_debug_info { original_node_names: "y" } }
+node { name: "y" op: "MatMul" input: "x" input: "w:0"
+  experimental_debug_info { original_node_names: "y" } }
 node { name: "w" op: "Const" attr { key: "value" value { tensor { dtype: DT_FLOAT
   tensor_shape { dim { size: 3 } dim { size: 2 } } float_val: [1, 2, 3, 4, 5] } } } }
 """
@@ -172,8 +173,10 @@ def test_all_unsupported_ops_are_listed_unless_the_outputs_avoid_them(tmp_path):
 
 def test_a_function_is_inlined_and_recursion_is_refused(tmp_path):
     text = """node { name: "z" op: "Twice" input: "y" }
-    library { function { signature { name: "Twice" input_arg { name: "a" } output_arg { name: "b" } }
-      node_def { name: "sum" op: "AddN" input: "a" input: "a" } ret { key: "b" value: "sum:b:0" } } }"""
+    library { function {
+      signature { name: "Twice" input_arg { name: "a" } output_arg { name: "b" } }
+      node_def { name: "sum" op: "AddN" input: "a" input: "a" }
+      ret { key: "b" value: "sum:b:0" } } }"""
     assert kg.load(write(tmp_path, TEXT + text)).run({"x": X})["z:0"].tolist() == [[-8, -6]]
     with pytest.raises(kr.LimitError, match="recursive"):
         kg.load(write(tmp_path, TEXT + text.replace('"AddN" input: "a"', '"Twice"')))

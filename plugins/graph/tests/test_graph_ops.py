@@ -126,7 +126,8 @@ case("BatchMatMulV2", z(2, 2), z(2, 1), adj_x=True)
 case("BatchMatMulV3", f(2, 2, 3), g(3, 1), Tout="float32")
 case("Einsum", f(2, 3, 2), g(2, 3), equation="...ij,ji->...i")
 case("Cross", f(2, 3), g(2, 3))
-for _tail in ("Relu", "Relu6", "Elu", "Tanh", "Sigmoid", "LeakyRelu", "GeluApproximate", "GeluExact"):
+for _tail in ("Relu", "Relu6", "Elu", "Tanh", "Sigmoid", "LeakyRelu", "GeluApproximate",
+              "GeluExact"):
     case("_FusedMatMul", f(2, 3), g(2, 3), f(2), transpose_b=True, fused_ops=["BiasAdd", _tail])
 
 _one, _two = [1, 1, 1, 1], [1, 2, 2, 1]
@@ -292,7 +293,8 @@ case("SparseTensorDenseAdd", *_entries, g(3, 2))
 case("SparseTensorDenseMatMul", *_entries, g(2, 3), adjoint_a=True, adjoint_b=True)
 case("RaggedRange", [0, 5], [3, 7], 1)
 case("RaggedGather", i64([0, 2, 3]), f(3), [1, 0], OUTPUT_RAGGED_RANK=1)
-case("RaggedTensorToTensor", i64([-1, 3]), f(3), 9.0, i64([0, 2, 3]), row_partition_types=["ROW_SPLITS"])
+case("RaggedTensorToTensor", i64([-1, 3]), f(3), 9.0, i64([0, 2, 3]),
+     row_partition_types=["ROW_SPLITS"])
 case("FFT IFFT FFT2D IFFT2D FFT3D IFFT3D", z(2, 2, 3))
 for _suffix, _lengths in (("", [4]), ("2D", [2, 5]), ("3D", [2, 2, 4])):
     case(f"RFFT{_suffix}", f(2, 3, 5), _lengths)

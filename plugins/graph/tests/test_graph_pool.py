@@ -1,6 +1,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import importlib.util
 import math
 import os
 import pickle
@@ -188,7 +189,8 @@ def test_a_request_that_keeps_killing_workers_ends_in_an_error(path, monkeypatch
 
 def test_workers_end_when_their_parent_is_killed(path):
     code = (
-        "import sys, kernelry_graph as kg; pool = kg.InferencePool(sys.argv[1], 'workers', workers=1);"
+        "import sys, kernelry_graph as kg;"
+        "pool = kg.InferencePool(sys.argv[1], 'workers', workers=1);"
         "print(*pool.pids, flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -257,22 +259,17 @@ def test_errors_keep_their_details_between_processes():
     assert pickle.loads(pickle.dumps(kg.UnsupportedOpsError("no", ("Qr",)))).ops == ("Qr",)
 
 
-def test_ray_actors_answer_and_are_replaced(path, monkeypatch):
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Loopback only, on any system.
-    ray = pytest.importorskip("ray", reason="the extra 'ray' is not installed")
-    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=10**8)
-    try:
-        with kg.InferencePool(path, "ray") as pool:
-            assert pool.workers == 2 and os.getpid() not in pool.pids
-            psutil.Process(pool.pids[0]).kill()
-            futures = [pool.submit(feed(value)) for value in range(50)]
-            assert [each.result(PATIENCE)["y:0"] for each in futures] == list(range(0, 100, 2))
-            with pytest.raises(kg.GraphError, match="NaN"):
-                pool.infer(feed(math.nan))
-            until(lambda: pool.statistics().restarts and len(pool.pids) == 2)
-            pids = pool.pids
-        until(lambda: all(map(is_gone, pids)))
-        assert ray.is_initialized()
-    finally:
-        ray.shutdown()
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="the extra 'ray' is not installed")
+def test_actors_of_a_private_ray_answer_and_are_replaced(path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    with kg.InferencePool(path, "ray", workers=2, actor_options={"num_cpus": 0}) as pool:
+        assert sys.modules["ray"].util.get_node_ip_address() == "127.0.0.1"
+        psutil.Process(pool.pids[0]).kill()
+        futures = [pool.submit(feed(value)) for value in range(50)]
+        assert [each.result(PATIENCE)["y:0"] for each in futures] == list(range(0, 100, 2))
+        with pytest.raises(kg.GraphError, match="NaN"):
+            pool.infer(feed(math.nan))
+        until(lambda: pool.statistics().restarts and len(pool.pids) == 2)
+        pids = pool.pids
+    until(lambda: all(map(is_gone, pids)))
+    assert not sys.modules["ray"].is_initialized()

@@ -57,7 +57,10 @@ def _input_gradients(
         scale = graph.add_op("ExpandDims", [dys[0], -1])
         return [graph.add_op("Mul", [scale, op.outputs[1]]).output]
     filled = [dy or graph.add_op("ZerosLike", [y]) for y, dy in zip(op.outputs, dys, strict=True)]
-    attrs = {"f": Function(op.type, op.attrs), "_wanted": wanted}
+    # TensorFlow doesn't fill in the defaults of a function's attributes.
+    parameters = op.binding.mapping.parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    attrs = {"f": Function(op.type, {**defaults, **op.attrs}), "_wanted": wanted}
     return graph.add_op("SymbolicGradient", [*op.inputs, *filled], attrs).outputs
 
 

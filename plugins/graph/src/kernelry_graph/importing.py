@@ -100,5 +100,7 @@ def known_attrs(node: Node, mapping: OpMapping) -> dict[str, object]:
     attrs = {name: value for name, value in node.attrs.items() if name in mapping.attributes}
     value = attrs.get("value")
     if node.type == "Const" and isinstance(value, np.ndarray):
-        attrs.setdefault("dtype", value.dtype)
+        stated = attrs.setdefault("dtype", value.dtype)
+        if not isinstance(stated, np.dtype) or stated != value.dtype:
+            raise GraphError(f"its dtype is {stated!s:.80}, but its value's is {value.dtype}")
     return attrs

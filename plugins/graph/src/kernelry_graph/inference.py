@@ -5,6 +5,7 @@ unknown sizes, and a size that comes out the same both times is known.
 """
 
 import contextlib
+import itertools
 import math
 import threading
 from collections.abc import Iterator, Sequence
@@ -83,12 +84,13 @@ def _other_stand_ins(pairs: Sequence[Pair]) -> Iterator[list[Sample]]:
         ):
             product = abs(math.prod(filter(None, sample.value.ravel().tolist())))
             sizes |= {product, 2 * product, *(product // part for part in known_parts)}
-    for size in sorted(sizes - {0}):
-        for others in dict.fromkeys((size, 1)):
-            yield [
-                _with_sizes(sample, shape, size, others) if None in shape else sample
-                for (sample, _), shape in zip(pairs, shapes, strict=True)
-            ]
+    ordered = sorted(sizes - {0})
+    several = any(shape.count(None) > 1 for shape in shapes)
+    for first, others in itertools.product(ordered, ordered if several else [1]):
+        yield [
+            _with_sizes(sample, shape, first, others) if None in shape else sample
+            for (sample, _), shape in zip(pairs, shapes, strict=True)
+        ]
 
 
 def _with_sizes(sample: Sample, shape: Sequence[int | None], first: int, others: int) -> Sample:
@@ -103,7 +105,7 @@ def _trace_pairs(binding: Binding, pairs: Sequence[Pair]) -> list[Pair] | None:
     try:
         first = _trace(binding, firsts)
         return list(zip(first, first if all(settled) else _trace(binding, seconds), strict=True))
-    except (kr.InvalidArgumentError, kr.LimitError, ValueError):
+    except (ValueError, kr.LimitError, kr.GradientError):
         if all(settled):
             raise
         if any(

@@ -11,7 +11,6 @@ from kernelry_graph.attributes import Array
 from kernelry_graph.examples import with_example
 from kernelry_graph.execution.evaluation import Key, Step, evaluate, is_skipped, isolated, trace
 from kernelry_graph.execution.program import Placement
-from kernelry_graph.mapping import Value
 from kernelry_graph.model import Model
 from kernelry_graph.signature import Role
 
@@ -27,7 +26,8 @@ def _device_calls(model: Model, feeds: dict[str, Array]) -> tuple[dict[str, Arra
     """Run on the host, since branches and sizes may depend on values, and note the calls."""
     tensors = {model.tensor(name): value for name, value in feeds.items()}
     plan = model.session.plan([model.tensor(name) for name in model.outputs], list(tensors))
-    values: dict[Key, Value] = {**plan.constants, **tensors}
+    values = dict(plan.constants)
+    values.update(tensors.items())
     on_device: set[Key] = set(tensors)
     calls = []
     for position, step in enumerate(plan.steps):

@@ -13,6 +13,15 @@ MAX_OUTPUTS = 100_000
 MAX_RANK = 32
 
 
+def check_total(count: int) -> None:
+    """Refuse a model whose constants take this many bytes together."""
+    if count > MAX_CONSTANT_BYTES:
+        raise kr.LimitError(
+            f"the weights are too large: {count:,} bytes or more, "
+            f"where the size limit is {MAX_CONSTANT_BYTES:,}"
+        )
+
+
 def checked_size(shape: Sequence[int], item_bytes: int) -> int:
     """Return the number of elements of a declared shape, or refuse an absurd one."""
     if len(shape) > MAX_RANK:

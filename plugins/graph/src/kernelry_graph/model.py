@@ -36,7 +36,8 @@ def _sink_outputs(graph: Graph) -> list[Output]:
     ]
 
 
-def _names(outputs: str | Sequence[str]) -> list[str]:
+def output_names(outputs: str | Sequence[str]) -> list[str]:
+    """Return one name or several as a list."""
     names = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
     for name in names:
         if not isinstance(name, str):
@@ -61,7 +62,9 @@ class Model:
         aliases: Mapping[str, str] | None = None,
     ) -> None:
         self.graph, self.aliases = graph, dict(aliases or {})
-        fetches = _sink_outputs(graph) if outputs is None else [*map(self._output, _names(outputs))]
+        fetches = (
+            _sink_outputs(graph) if outputs is None else [*map(self._output, output_names(outputs))]
+        )
         if not fetches:
             raise GraphError("the graph has no output, only constants, placeholders and no-ops")
         self.outputs = [tensor.name for tensor in fetches]
@@ -118,7 +121,7 @@ class Model:
         """Return feeds as arrays under their full names, or raise what `run` would about them."""
         arrays = checked_feeds(self._feeds(feeds))
         if outputs is not None or any(tensor not in arrays for tensor in self._required):
-            names = self.outputs if outputs is None else _names(outputs)
+            names = self.outputs if outputs is None else output_names(outputs)
             check_fed(needed_ops([*map(self._output, names)], arrays))
         return {tensor.name: value for tensor, value in arrays.items()}
 
@@ -126,7 +129,7 @@ class Model:
         self, feeds: Mapping[str, Any], outputs: str | Sequence[str] | None = None
     ) -> dict[str, Array]:
         """Run on the active backend, and return arrays under the names that were asked for."""
-        names = self.outputs if outputs is None else _names(outputs)
+        names = self.outputs if outputs is None else output_names(outputs)
         fetches = {name: self._output(name) for name in names}
         results: dict[str, Array] = self.session.run(fetches, checked_feeds(self._feeds(feeds)))
         return results
@@ -161,7 +164,7 @@ def load(path: str | os.PathLike[str], outputs: str | Sequence[str] | None = Non
     try:
         contents = read_model(Path(path))
         if outputs is not None:
-            contents.outputs = [contents.aliases.get(name, name) for name in _names(outputs)]
+            contents.outputs = [contents.aliases.get(name, name) for name in output_names(outputs)]
             contents.nodes = importing.prune(contents.nodes, contents.outputs)
             contents.initializer = []
         graph = Graph()

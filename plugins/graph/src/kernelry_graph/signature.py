@@ -49,7 +49,7 @@ class Term:
 
     def dtypes(self, attrs: dict[str, Any]) -> list[DType]:
         """Return the dtypes of the tensors that this term stands for."""
-        stated = self.fixed_dtype or attrs.get(self.type, self.default)
+        stated: Any = self.fixed_dtype or attrs.get(self.type, self.default)
         if stated is None:
             raise GraphError(f"the attribute {self.type!r} is required")
         if self.count == "":

@@ -83,8 +83,10 @@ class _Point(NamedTuple):
 
 def _point(plan: Plan, position: int, values: Mapping[Key, Value]) -> _Point:
     kept = {key: value for key, value in values.items() if plan.last_use.get(key, -1) >= position}
-    known = {key: value for key, value in kept.items() if not isinstance(value, kr.Tensor)}
-    return _Point(position, known, tuple(key for key in kept if key not in known))
+    live = tuple(key for key, value in kept.items() if isinstance(value, kr.Tensor))
+    for key in live:
+        del kept[key]
+    return _Point(position, kept, live)
 
 
 def _values_to_read(step: Step, values: Mapping[Key, Value]) -> list[Key]:
@@ -119,9 +121,12 @@ class _Walk:
         position, known, live = self._start
         values = {**known, **dict(zip(live, tensors, strict=True))}
         steps = self._plan.steps
+        # Under kr.debug every run walks, and folds new arrays. The old ones last until the end.
+        earlier, self._residents = self._residents, set()
         while position < len(steps) and not _ends_stage(steps[position], values):
             values.update(evaluate(steps[position], values, self))
             position += 1
+        earlier.clear()
         self.end = _point(self._plan, position, values)
         return [values[key] for key in self.end.live]
 

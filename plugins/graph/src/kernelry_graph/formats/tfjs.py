@@ -72,7 +72,9 @@ def _message(topology: dict[str, Any]) -> Any:
     try:
         _modernise_strings(topology)
         return json_format.ParseDict(topology, GraphDef(), ignore_unknown_fields=True)
-    except (json_format.Error, ValueError, TypeError, OverflowError, RecursionError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # The parser lets errors of many types through, even SystemError.
         raise ModelFileError(f"the topology is not a valid GraphDef: {error!s:.300}") from None
 
 
@@ -117,7 +119,7 @@ def _links_out(path: Path, folder: Path) -> bool:
 def _read_group(group: object, folder: Path) -> Iterator[tuple[str, Array]]:
     names = _field(group, "paths", list)
     paths = [_shard_path(name, folder) for name in names]
-    limits.checked_size([sum(path.stat().st_size for path in paths)], 1)
+    limits.check_total(sum(path.stat().st_size for path in paths))
     data = memoryview(b"".join(path.read_bytes() for path in paths))
     offset = 0
 

@@ -100,7 +100,7 @@ class Decoder:
         shape = [dim.size for dim in message.tensor_shape.dim]
         size = limits.checked_size(shape, dtype.itemsize)
         self._constant_bytes += size * dtype.itemsize
-        limits.checked_size([self._constant_bytes], 1)
+        limits.check_total(self._constant_bytes)
         content = message.tensor_content
         if content and dtype != STRING:
             if len(content) != size * dtype.itemsize:

@@ -28,18 +28,20 @@ def joins(batch: list[Request], request: Request, *, max_rows: int) -> bool:
 
 def merge(batch: list[Request]) -> Arrays:
     """Return the feeds of a whole batch."""
+    if len(batch) == 1:
+        return batch[0].feeds
     return {
         name: np.concatenate([request.feeds[name] for request in batch]) if value.ndim else value
         for name, value in batch[0].feeds.items()
     }
 
 
-def split(batch: list[Request], results: Arrays) -> list[Arrays] | None:
-    """Return each request's rows, or None if an output doesn't have one row for each fed row."""
+def split(batch: list[Request], results: Arrays) -> list[tuple[Request, Arrays]]:
+    """Pair each request with its rows; or none, if an output lacks a row for each fed row."""
     ends = np.cumsum([_rows(request) for request in batch])
     if any(value.shape[:1] != (ends[-1],) for value in results.values()):
-        return None
+        return []
     return [
-        {name: value[start:end].copy() for name, value in results.items()}
-        for start, end in zip([0, *ends[:-1]], ends, strict=True)
+        (request, {name: value[start:end].copy() for name, value in results.items()})
+        for request, start, end in zip(batch, [0, *ends[:-1]], ends, strict=True)
     ]

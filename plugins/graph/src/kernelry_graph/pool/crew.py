@@ -10,7 +10,6 @@ import kernelry as kr
 from kernelry_graph.errors import PoolClosedError, WorkerError
 from kernelry_graph.pool import batching
 from kernelry_graph.pool.requests import Arrays, Request, RequestQueue
-from kernelry_graph.pool.statistics import Tally
 from kernelry_graph.pool.workers import Worker, WorkerLostError
 
 MAX_LOST_WORKERS = 3  # A request that has outlived this many is probably what kills them.
@@ -37,20 +36,18 @@ class Crew:
         make_worker: Callable[[], Worker],
         size: int,
         queue: RequestQueue,
-        tally: Tally,
         max_batch_rows: int,
     ) -> None:
         self._make_worker = make_worker
         self._queue = queue
-        self._tally = tally
         self._joins = functools.partial(batching.joins, max_rows=max_batch_rows)
         self._seats = [_Seat() for _ in range(size)]
         self._staffed = set(self._seats)
         self._stopped = threading.Event()
-        jobs = [functools.partial(self._occupy, seat) for seat in self._seats]
+        jobs: list[Callable[[], None]] = [queue.expire_until_finished, self._watch]
+        jobs += (functools.partial(self._occupy, seat) for seat in self._seats)
         self._threads = [
-            threading.Thread(target=job, name="kernelry-pool", daemon=True)
-            for job in (*jobs, queue.expire_until_finished, self._watch)
+            threading.Thread(target=job, name="kernelry-pool", daemon=True) for job in jobs
         ]
 
     @property
@@ -72,13 +69,13 @@ class Crew:
         try:
             self._queue.drain(0 if own_thread else timeout)
         finally:
-            self._queue.abandon(PoolClosedError("the pool was closed before the request ended"))
+            self._queue.abandon("the pool was closed before the request ended", PoolClosedError)
             self._stopped.set()
             for seat in self._seats:
                 if worker := seat.worker:
                     worker.kill()
             for thread in self._threads:
-                if thread.is_alive() and thread is not threading.current_thread():
+                if thread.is_alive() and not own_thread:
                     thread.join()
 
     def _occupy(self, seat: _Seat) -> None:
@@ -99,7 +96,7 @@ class Crew:
                     self._give_up(seat, error)
                     return
                 if not self._queue.finished:
-                    self._tally.count("restarts")
+                    self._queue.tally.count("restarts")
             finally:
                 if seat.worker is not None:
                     seat.worker.close()
@@ -111,7 +108,8 @@ class Crew:
             seat.ready.set_exception(error if isinstance(error, kr.KernelryError) else failure)
         self._staffed.discard(seat)
         if not self._staffed:
-            self._queue.abandon(failure)
+            self._queue.close(failure)
+            self._queue.abandon(str(failure), WorkerError)
 
     def _serve(self, seat: _Seat, worker: Worker) -> None:
         while not self._queue.finished:
@@ -127,30 +125,30 @@ class Crew:
     def _answer(self, worker: Worker, batch: list[Request]) -> None:
         try:
             if len(batch) > 1:
-                merged = self._call(worker, batching.merge(batch), batch[0].outputs)
-                parts = None if isinstance(merged, Exception) else batching.split(batch, merged)
-                for request, part in zip(batch, parts or (), strict=False):
-                    request.finish(part)
+                self._answer_together(worker, batch)
             # What a merged call didn't answer runs alone, so that an error reaches only its cause.
             for request in batch:
                 if not request.future.done():
-                    request.finish(self._call(worker, request.feeds, request.outputs))
+                    self._queue.finish(request, self._call(worker, [request]))
         except WorkerLostError as error:
             for request in batch:
                 request.lost_workers += 1
                 if request.lost_workers >= MAX_LOST_WORKERS:
-                    request.finish(
-                        WorkerError(f"{MAX_LOST_WORKERS} workers died on this request: {error}")
-                    )
+                    message = f"{MAX_LOST_WORKERS} workers died on this request: {error}"
+                    self._queue.finish(request, WorkerError(message))
             self._queue.put_back(batch)
             raise
 
-    def _call(
-        self, worker: Worker, feeds: Arrays, outputs: tuple[str, ...] | None
-    ) -> Arrays | Exception:
-        self._tally.count("model_calls")
+    def _answer_together(self, worker: Worker, batch: list[Request]) -> None:
+        merged = self._call(worker, batch)
+        if not isinstance(merged, Exception):
+            for request, part in batching.split(batch, merged):
+                self._queue.finish(request, part)
+
+    def _call(self, worker: Worker, batch: list[Request]) -> Arrays | Exception:
+        self._queue.tally.count("model_calls")
         try:
-            return worker.run(feeds, outputs)
+            return worker.run(batching.merge(batch), batch[0].outputs)
         except WorkerLostError:
             raise
         except Exception as error:

@@ -11,14 +11,13 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 import kernelry as kr
-from kernelry_graph.errors import QueueFullError
-from kernelry_graph.model import Model, load
+from kernelry_graph.model import Model, load, output_names
 from kernelry_graph.pool import cores
 from kernelry_graph.pool.crew import Crew
 from kernelry_graph.pool.process import ProcessWorker
 from kernelry_graph.pool.ray_actors import Cluster, RayWorker
 from kernelry_graph.pool.requests import Arrays, Request, RequestQueue
-from kernelry_graph.pool.statistics import PoolStatistics, Tally
+from kernelry_graph.pool.statistics import PoolStatistics
 from kernelry_graph.pool.strategy import choose, probe
 from kernelry_graph.pool.workers import Assignment, ThreadWorker, Worker
 
@@ -114,9 +113,9 @@ class InferencePool:
             assignment = Assignment(pickle.dumps(model), settings)
             make_worker = functools.partial(ProcessWorker, assignment, threads, share.affinity)
 
-        self._queue, self._tally = RequestQueue(max_queue), Tally()
+        self._queue = RequestQueue(max_queue)
         batch_rows = max_batch_rows if independent_rows else 0
-        self._crew = Crew(make_worker, self.workers, self._queue, self._tally, batch_rows)
+        self._crew = Crew(make_worker, self.workers, self._queue, batch_rows)
         self._shut_down = functools.partial(_shut_down, self._crew, cluster, os.getpid())
         self._finalizer = weakref.finalize(self, self._shut_down, 0)
         try:
@@ -145,19 +144,14 @@ class InferencePool:
                     f"the request is too large: its feeds have {size:,} bytes, and "
                     f"max_input_bytes is {self._max_input_bytes:,}; split it or raise the limit"
                 )
-        except kr.KernelryError:
-            self._tally.count("rejected")
-            raise
-        request = Request(
-            {name: value.copy() for name, value in arrays.items()},
-            None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs),
-            self._timeout if timeout is None else timeout,
-        )
-        self._tally.watch(request)
-        try:
+            request = Request(
+                {name: value.copy() for name, value in arrays.items()},
+                None if outputs is None else tuple(output_names(outputs)),
+                self._timeout if timeout is None else timeout,
+            )
             self._queue.put(request)
-        except QueueFullError:
-            self._tally.count("rejected")
+        except kr.KernelryError:
+            self._queue.tally.count("rejected")
             raise
         return request.future
 
@@ -183,7 +177,7 @@ class InferencePool:
 
     def statistics(self) -> PoolStatistics:
         """Return the counts and latencies so far."""
-        return self._tally.snapshot(*self._queue.counts)
+        return self._queue.statistics()
 
     @property
     def pids(self) -> list[int]:

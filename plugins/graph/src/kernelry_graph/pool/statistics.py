@@ -1,14 +1,10 @@
 """What a pool has done so far."""
 
 import threading
-import time
 from collections import Counter, deque
 from dataclasses import dataclass
 
 import numpy as np
-
-from kernelry_graph.errors import RequestTimeoutError
-from kernelry_graph.pool.requests import Request
 
 _RECENT_REQUESTS = 1000
 
@@ -43,19 +39,11 @@ class Tally:
         with self._lock:
             self._counts[event] += 1
 
-    def watch(self, request: Request) -> None:
-        """Count a request when it ends."""
-        request.future.add_done_callback(lambda _: self._ended(request))
-
-    def _ended(self, request: Request) -> None:
-        if request.future.cancelled():
-            self.count("cancelled")
-        elif error := request.future.exception():
-            self.count("timed_out" if isinstance(error, RequestTimeoutError) else "failed")
-        else:
-            with self._lock:
-                self._counts["completed"] += 1
-                self._seconds.append(time.monotonic() - request.submitted)
+    def complete(self, seconds: float) -> None:
+        """Count a result that took this long."""
+        with self._lock:
+            self._counts["completed"] += 1
+            self._seconds.append(seconds)
 
     def snapshot(self, waiting: int, running: int) -> PoolStatistics:
         """Return the figures as they are now."""

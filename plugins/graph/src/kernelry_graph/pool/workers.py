@@ -45,7 +45,7 @@ class Assignment:
     settings: kr.Settings
 
     def open(self) -> Model:
-        """Adopt the parent's settings and return the model, with its backend started."""
+        """Adopt the parent's settings and return the model."""
         self.settings.apply()
         model: Model = pickle.loads(self.model)
         return model
