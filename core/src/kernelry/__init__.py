@@ -5,154 +5,37 @@
 [2.0, 4.0]
 """
 
-from kernelry import dtypes as dtypes, fft as fft, random as random
-from kernelry.array.convolution import *
-from kernelry.array.creation import *
-from kernelry.array.data_types import *
-from kernelry.array.detection import *
-from kernelry.array.elementwise import *
-from kernelry.array.image import *
-from kernelry.array.indexing import *
-from kernelry.array.matmul import *
-from kernelry.array.namespace import *
-from kernelry.array.normalization import *
-from kernelry.array.pooling import *
-from kernelry.array.reduction import *
-from kernelry.array.scan import *
-from kernelry.array.search import *
-from kernelry.array.shape import *
-from kernelry.array.slicing import *
-from kernelry.array.spectral import *
-from kernelry.backend import Backend as Backend, Span as Span, Timer as Timer, Usage as Usage
-from kernelry.call import KernelCall as KernelCall, Sized as Sized
-from kernelry.declarations import (
-    composite as composite,
-    declare as declare,
-    gradient as gradient,
-    kernel as kernel,
-)
-from kernelry.dtypes import (
-    DType as DType,
-    DTypeLike as DTypeLike,
-    bool as bool,
-    complex64 as complex64,
-    complex128 as complex128,
-    float16 as float16,
-    float32 as float32,
-    float64 as float64,
-    int8 as int8,
-    int16 as int16,
-    int32 as int32,
-    int64 as int64,
-    uint8 as uint8,
-    uint16 as uint16,
-    uint32 as uint32,
-    uint64 as uint64,
-)
-from kernelry.engine.autodiff import (
-    checkpoint as checkpoint,
-    custom_gradient as custom_gradient,
-    grad as grad,
-    stop_gradient as stop_gradient,
-    value_and_grad as value_and_grad,
-    vjp as vjp,
-)
-from kernelry.engine.conversion import (
-    asarray as asarray,
-    from_dlpack as from_dlpack,
-    from_native as from_native,
-)
-from kernelry.engine.debugging import debug as debug
-from kernelry.engine.dispatch import (
-    Explanation as Explanation,
-    explain as explain,
-    infer as infer,
-    run_kernel as run_kernel,
-)
-from kernelry.engine.jit import jit as jit
-from kernelry.engine.profiling import (
-    KernelEvent as KernelEvent,
-    Profile as Profile,
-    Timing as Timing,
-    profile as profile,
-    time as time,
-)
-from kernelry.engine.recorder import trace as trace
-from kernelry.engine.scopes import (
-    MemoryInfo as MemoryInfo,
-    dispose as dispose,
-    keep as keep,
-    memory as memory,
-    synchronize as synchronize,
-    tidy as tidy,
-)
-from kernelry.engine.selection import (
-    Settings as Settings,
-    close_backend as close_backend,
-    fallback as fallback,
-    find_backend as find_backend,
-    find_backend_factory as find_backend_factory,
-    get_backend as get_backend,
-    ready as ready,
-    remove_backend as remove_backend,
-    reset as reset,
-    set_backend as set_backend,
-    settings as settings,
-    use_backend as use_backend,
-)
-from kernelry.engine.tensor import Tensor as Tensor, Variable as Variable
-from kernelry.errors import (
-    BackendError as BackendError,
-    DebugError as DebugError,
-    Declined as Declined,
-    DisposedError as DisposedError,
-    DTypeError as DTypeError,
-    FallbackWarning as FallbackWarning,
-    GradientError as GradientError,
-    IndexingError as IndexingError,
-    InvalidArgumentError as InvalidArgumentError,
-    KernelryError as KernelryError,
-    LimitError as LimitError,
-    MissingKernelError as MissingKernelError,
-    OutOfMemoryError as OutOfMemoryError,
-    PluginWarning as PluginWarning,
-    RecordingError as RecordingError,
-    RecordingWarning as RecordingWarning,
-    RegistryError as RegistryError,
-)
-from kernelry.hooks import hookimpl as hookimpl
-from kernelry.loader import Plugin as Plugin, call_hook as call_hook, plugins as plugins
-from kernelry.meta import Index as Index, Meta as Meta
-from kernelry.record import Program as Program, Record as Record, Step as Step
-from kernelry.registration import (
-    backends as backends,
-    copy_registered_kernels as copy_registered_kernels,
-    get_composite as get_composite,
-    get_gradient as get_gradient,
-    get_kernel as get_kernel,
-    get_spec as get_spec,
-    kernel_candidates as kernel_candidates,
-    kernel_specs as kernel_specs,
-    kernels_for_backend as kernels_for_backend,
-    register_backend as register_backend,
-    register_composite as register_composite,
-    register_dtype as register_dtype,
-    register_gradient as register_gradient,
-    register_kernel as register_kernel,
-    unregister_kernel as unregister_kernel,
-)
-from kernelry.registry import (
-    BackendConfig as BackendConfig,
-    KernelConfig as KernelConfig,
-    Registration as Registration,
-    Registry as Registry,
-)
-from kernelry.specification import Inferred as Inferred, Spec as Spec, spec as spec
-from kernelry.specs.geometry import Geometry as Geometry
-from kernelry.specs.image import Resampling as Resampling
+import importlib.util as _util
+import typing as _typing
+from importlib import import_module as _import_module
 
 __version__ = "0.1.0"
-from kernelry.registration import (
-    adopt_registrations as adopt_registrations,
-    own_registrations as own_registrations,
-)
+
+if _typing.TYPE_CHECKING:
+    from kernelry.api import *
+    from kernelry.api import (
+        __array_api_version__ as __array_api_version__,
+        __array_namespace_info__ as __array_namespace_info__,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import the public names when the first is used, so that importing costs nothing."""
+        is_word = name.isidentifier() and not name.startswith("_")
+        if is_word and _util.find_spec(f"{__name__}.{name}"):
+            return _import_module(f"{__name__}.{name}")
+        if is_word or name == "__all__" or name.startswith("__array_"):
+            _import_public_names()
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        _import_public_names()
+        return [*globals()["__all__"], *(name for name in globals() if name.startswith("__"))]
+
+    def _import_public_names() -> None:
+        offered = vars(_import_module("kernelry.api"))
+        public = sorted(name for name in offered if not name.startswith("_"))
+        standard = [name for name in offered if name.startswith("__array_")]
+        globals().update({name: offered[name] for name in public + standard}, __all__=public)

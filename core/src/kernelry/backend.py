@@ -54,6 +54,8 @@ class Backend(ABC):
         fork_safe: Whether a forked child can go on using the backend.
         device_name: The hardware, as a person would name it.
         emulated: Whether this is a GPU interface that runs in software, and so ranks below cpu.
+            A factory that knows so beforehand may carry the attribute, and is then not started
+            in the search for a default.
         dtypes: The dtypes that the device holds; bool, int32 and float32 at least.
     """
 

@@ -26,6 +26,7 @@ class KernelCall:
         index_limits: The bound of each index input, which `kr.debug` checks.
         backend: The started backend, or None where the call is only being inferred.
         cache: For a kernel to keep what it prepared for this signature.
+        flat_inputs: The name and Meta of each tensor given, in order, with lists spread out.
     """
 
     spec: "Spec"
@@ -38,6 +39,16 @@ class KernelCall:
     index_limits: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
     backend: Any = None
     cache: dict[Any, Any] = field(default_factory=dict)
+    flat_inputs: list[tuple[str, Meta]] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        flat = [
+            (name, meta)
+            for name, given in self.inputs.items()
+            if given is not None
+            for meta in (given if isinstance(given, list) else [given])
+        ]
+        object.__setattr__(self, "flat_inputs", flat)
 
     @property
     def kernel(self) -> str:
@@ -48,16 +59,6 @@ class KernelCall:
     def output(self) -> Meta:
         """The first output, which for most kernels is the only one."""
         return self.outputs[0]
-
-    @property
-    def flat_inputs(self) -> list[tuple[str, Meta]]:
-        """The name and Meta of each tensor given, in order, with lists spread out."""
-        return [
-            (name, meta)
-            for name, given in self.inputs.items()
-            if given is not None
-            for meta in (given if isinstance(given, list) else [given])
-        ]
 
     def group(self, flat: Sequence[Any]) -> list[Any]:
         """Arrange one item for each of `flat_inputs` as the kernel's arguments."""
@@ -95,7 +96,7 @@ Supports: TypeAlias = Callable[[KernelCall], bool | str | None]
 """Accepts a call with True or None; declines it with a reason or False."""
 
 BackendHook: TypeAlias = Callable[[Any], object]
-"""A kernel's `setup` or `dispose`, given the started backend."""
+"""A kernel's `setup` or `dispose`, given the started backend. `setup` may return a reason."""
 
 
 def describe_call(kernel: str, inputs: Mapping[str, InputMeta]) -> str:

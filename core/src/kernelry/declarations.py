@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernelry.call import BackendHook, Supports
+from kernelry.errors import RegistryError
 
 if TYPE_CHECKING:
     from kernelry.registry import Registry
@@ -49,7 +50,10 @@ def declare(
 
 def name_of(kernel: "str | Spec") -> str:
     """The name of a kernel that is given by name or by its spec."""
-    return kernel if isinstance(kernel, str) else kernel.name
+    name = getattr(kernel, "name", kernel)
+    if not isinstance(name, str):
+        raise RegistryError(f"a kernel is given by its name or its spec, not by {kernel!r:.100}")
+    return name
 
 
 def kernel(

@@ -1,6 +1,7 @@
 """Element types. A kernelry dtype is a NumPy dtype, so `kr.float32 == np.float32`."""
 
 import builtins
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -50,6 +51,9 @@ _STANDARD_INFO = {d: DTypeInfo(d.name, d, d.kind, d.kind in "fc") for d in STAND
 _known = dict(_STANDARD_INFO)
 _KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
+load_plugins: Callable[[], object] = lambda: None  # noqa: E731
+"""Set by the loader, since a plugin's dtype may be the first thing that a program asks for."""
+
 
 def set_plugin_dtypes(added: list[DTypeInfo]) -> None:
     """Make the registry's dtypes the ones known beside the standard ones."""
@@ -59,6 +63,7 @@ def set_plugin_dtypes(added: list[DTypeInfo]) -> None:
 
 def known_dtypes() -> tuple[DType, ...]:
     """The standard dtypes and those that plugins registered."""
+    load_plugins()
     return tuple(_known)
 
 
@@ -70,16 +75,20 @@ def as_dtype(value: Any) -> DType:
     """
     if isinstance(value, type) and value in PYTHON_DEFAULTS:
         return PYTHON_DEFAULTS[value]
+    found = _find(value)
+    if found is None:
+        load_plugins()
+        found = _find(value)
+    if found is None:
+        names = ", ".join(info.name for info in _known.values())
+        raise DTypeError(f"{value!r} is not a kernelry dtype; expected one of {names}")
+    return found.dtype
+
+
+def _find(value: Any) -> DTypeInfo | None:
     if isinstance(value, str):
-        for info in _known.values():
-            if info.name == value:
-                return info.dtype
-    elif isinstance(value, np.dtype | type):
-        found = _known.get(np.dtype(value))
-        if found is not None:
-            return found.dtype
-    names = ", ".join(info.name for info in _known.values())
-    raise DTypeError(f"{value!r} is not a kernelry dtype; expected one of {names}")
+        return next((info for info in _known.values() if info.name == value), None)
+    return _known.get(np.dtype(value)) if isinstance(value, np.dtype | type) else None
 
 
 def dtype_name(dtype: DType) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from kernelry import declarations, hooks
+from kernelry import declarations, dtypes, hooks
 from kernelry.declarations import Declaration
 from kernelry.errors import PluginWarning, RegistryError
 from kernelry.registry import Owner, Registry, registry
@@ -58,6 +58,9 @@ class _Loader:
                 importlib.import_module("kernelry.specs.families")
                 self._load_remaining()
                 registry.make_waiting_copies(lambda owner, error: self._fail(owner.tag, error))
+                # A plugin can fail inside one of its own look-ups, and go on registering.
+                failed = [plugin for plugin in self.plugins if plugin.error]
+                registry.roll_back(lambda owner: owner.tag in failed)
             except BaseException:
                 registry.roll_back(lambda _: True)
                 raise
@@ -169,9 +172,11 @@ class _Loader:
 
 
 def _describe(entry: "EntryPoint") -> Plugin:
+    module = entry.value.partition(":")[0].strip()  # `entry.module` raises on a malformed value.
     if entry.dist is None:
-        return Plugin(entry.name, entry.module)
-    return Plugin(entry.name, entry.module, entry.dist.name, entry.dist.version)
+        return Plugin(entry.name, module)
+    metadata = entry.dist.metadata
+    return Plugin(entry.name, module, metadata["Name"], metadata["Version"])
 
 
 _loader = _Loader()
@@ -183,6 +188,9 @@ def loaded_registry() -> Registry:
     if not _loader.loaded:
         _loader.load()
     return registry
+
+
+dtypes.load_plugins = loaded_registry
 
 
 def unload() -> None:

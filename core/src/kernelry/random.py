@@ -9,7 +9,7 @@ True
 """
 
 import numbers
-import secrets
+import os
 import threading
 from typing import Any
 
@@ -19,6 +19,7 @@ import kernelry as kr
 from kernelry.array.operands import Operand
 from kernelry.array.shape import ShapeLike
 from kernelry.dtypes import DTypeLike, as_dtype, dtype_name, kind_of
+from kernelry.engine.context import changed
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dispatch import dispatch, dispatch_many
 from kernelry.engine.tensor import Tensor
@@ -40,7 +41,7 @@ __all__ = [
 
 def _initial_state(seed: int | None) -> Tensor:
     if seed is None:
-        seed = secrets.randbits(64)
+        seed = int.from_bytes(os.urandom(8))
     if not isinstance(seed, numbers.Integral) or not -(2**63) <= int(seed) < 2**64:
         raise InvalidArgumentError(f"a seed must be None or an integer of 64 bits, got {seed!r}")
     return as_tensor(np.array([int(seed) % 2**64, 0], "<u8").view("<i4").astype(np.int32))
@@ -132,7 +133,8 @@ def default_generator() -> Generator:
     global _default
     with _lock:
         if _default is None or _default.state.disposed:
-            _default = Generator()
+            with changed(recorder=None, variables=None):  # It outlives what is being recorded.
+                _default = Generator()
         return _default
 
 

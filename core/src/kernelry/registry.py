@@ -2,59 +2,19 @@
 
 import contextlib
 import dataclasses
-import difflib
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from kernelry import dtypes
-from kernelry.backend import Backend
 from kernelry.call import BackendHook, CompositeFunc, GradFunc, KernelFunc, Supports
 from kernelry.declarations import name_of
+from kernelry.entries import BackendConfig, Factory, KernelConfig, Registration
 from kernelry.errors import RegistryError
 from kernelry.specification import Spec
-
-Factory: TypeAlias = Callable[..., Backend | Awaitable[Backend]]
-
-
-@dataclass(frozen=True, eq=False)
-class BackendConfig:
-    """A registered backend. `plugin` is None for what a program registered itself."""
-
-    name: str
-    factory: Factory
-    priority: int
-    inherits: tuple[str, ...]
-    last_resort: tuple[str, ...]
-    plugin: str | None
-
-
-@dataclass(frozen=True, eq=False)
-class KernelConfig:
-    """A registered kernel. `origin` is the backend that it was written for, also in a copy."""
-
-    kernel_name: str
-    backend_name: str
-    kernel_func: KernelFunc
-    setup: BackendHook | None
-    dispose: BackendHook | None
-    supports: Supports | None
-    plugin: str | None
-    origin: str
-
-
-class Registration:
-    """What a `register_*` call returns, to undo it with."""
-
-    def __init__(self, remove: Callable[[], None]) -> None:
-        self._remove = remove
-
-    def remove(self) -> None:
-        """Take the entry out, which restores any that it overrode. Does nothing twice."""
-        self._remove()
 
 
 class Owner(NamedTuple):
@@ -118,6 +78,8 @@ class Registry:
         """
         if not isinstance(name, str) or not name or ":" in name:
             raise RegistryError(f"a backend's name is text without a colon, not {name!r}")
+        if not isinstance(priority, int | float):
+            raise RegistryError(f"the priority of {name!r} must be a number, not {priority!r}")
         _require_callable(factory, f"the factory of {name!r}")
         config = BackendConfig(
             name, factory, priority, _names(inherits), _names(last_resort), self._owner.plugin
@@ -138,11 +100,15 @@ class Registry:
         """Register `kernel_func(call, *buffers)` as a backend's implementation of a kernel.
 
         `supports(call)` may decline a call with a reason. `setup(backend)` runs once for each
-        started backend before the first use, and may raise `Declined`. `dispose(backend)` runs
-        once after that, when the kernel or the backend is removed.
+        started backend before the first use, and may decline too. Either declines by returning
+        the reason or by raising `Declined`. `dispose(backend)` runs once after a setup, when the
+        kernel or the backend is removed.
         """
         name, plugin = name_of(kernel_name), self._owner.plugin
         _require_callable(kernel_func, f"the kernel {name}")
+        for role, hook in (("setup", setup), ("dispose", dispose), ("supports", supports)):
+            if hook is not None:
+                _require_callable(hook, f"the {role} hook of {name}")
         config = KernelConfig(
             name, backend_name, kernel_func, setup, dispose, supports, plugin, backend_name
         )
@@ -206,9 +172,9 @@ class Registry:
 
     def unregister_backend(self, name: str) -> None:
         """Forget a backend's factory. Its kernels stay, for a factory registered later."""
+        self.backend(name)
         with self._changing():
-            self.backend(name)
-            self._stack(_BACKENDS, name).clear()
+            del self._tables[_BACKENDS][name]
 
     def copy_registered_kernels(self, source: str, target: str) -> None:
         """Give `target` a snapshot of `source`'s kernels, with their hooks, over its own.
@@ -255,6 +221,8 @@ class Registry:
         """A kernel's spec, or an error that suggests names like it."""
         spec: Spec | None = self._newest(_SPECS, name_of(kernel_name))
         if spec is None:
+            import difflib
+
             close = difflib.get_close_matches(str(kernel_name), [s.name for s in self.specs()])
             hint = f"did you mean {' or '.join(close)}?" if close else "declare it with @kr.spec"
             raise RegistryError(f"no kernel is named {kernel_name!r}; {hint}")
@@ -324,8 +292,10 @@ class Registry:
         with self._changing():
             self._waiting_copies = [c for c in self._waiting_copies if not belongs(c.owner)]
             for table in self._tables.values():
-                for stack in table.values():
+                for name, stack in list(table.items()):
                     stack[:] = [entry for entry in stack if not belongs(entry.owner)]
+                    if not stack:
+                        del table[name]
 
     def make_waiting_copies(self, failed: Callable[[Owner, Exception], None]) -> None:
         """Make the copies that plugins asked for, each after those into its source."""
@@ -333,22 +303,23 @@ class Registry:
             ready = (
                 copy
                 for copy in waiting
-                if not any(
-                    o is not copy and o.target in self._lineage(copy.source) for o in waiting
-                )
+                if not any(o.target in self._lineage(copy.source) for o in waiting if o is not copy)
             )
             copy = next(ready, waiting[0])
-            self._waiting_copies = [other for other in waiting if other is not copy]
             try:
-                with self._changing():
-                    self._copy(copy)
+                self._make_waiting(copy)
             except RegistryError as error:
                 failed(copy.owner, error)
+
+    def _make_waiting(self, copy: _Copy) -> None:
+        with self._changing():
+            self._waiting_copies.remove(copy)
+            self._copy(copy)
 
     def _copy(self, copy: _Copy) -> None:
         regular = [("kernel", name) for name in self._lineage(copy.source)]
         names = self._names_in(regular)
-        if not names and not self._stack(_BACKENDS, copy.source):
+        if not names and not self._entries(_BACKENDS, copy.source):
             known = [config.name for config in self._newest_of_each(_BACKENDS)]
             raise RegistryError(f"cannot copy from unknown backend {copy.source!r}; known: {known}")
         if copy.source == copy.target:
@@ -399,13 +370,18 @@ class Registry:
         """Before a plugin looks something up, load the plugins that might provide it."""
         if self.finish_loading is not None:
             self.finish_loading()
+            while own := [copy for copy in self._waiting_copies if copy.owner is self._owner]:
+                self._make_waiting(own[0])
 
     def _stack(self, table: _Table, name: str) -> list[_Entry]:
         return self._tables.setdefault(table, {}).setdefault(name, [])
 
+    def _entries(self, table: _Table, name: str) -> list[_Entry]:
+        return self._tables.get(table, {}).get(name, [])
+
     def _newest(self, table: _Table, name: str) -> Any:
         self._settle()
-        stack = self._tables.get(table, {}).get(name)
+        stack = self._entries(table, name)
         return stack[-1].value if stack else None
 
     def _newest_of_each(self, table: _Table) -> list[Any]:
@@ -414,7 +390,7 @@ class Registry:
 
     def _gather(self, tables: list[_Table], name: str) -> list[KernelConfig]:
         with self.lock:
-            return [e.value for table in tables for e in reversed(self._stack(table, name))]
+            return [e.value for table in tables for e in reversed(self._entries(table, name))]
 
     def _names_in(self, tables: list[_Table]) -> list[str]:
         return sorted({c.kernel_name for table in tables for c in self._newest_of_each(table)})
@@ -425,7 +401,7 @@ class Registry:
             while pending:
                 if (current := pending.pop()) not in found:
                     found.append(current)
-                    for entry in self._stack(_BACKENDS, current)[-1:]:
+                    for entry in self._entries(_BACKENDS, current)[-1:]:
                         pending += reversed(entry.value.inherits)
         return found
 
@@ -434,7 +410,7 @@ class Registry:
         with self.lock:
             for member in self._lineage(name):
                 tables.append(("last", member))
-                for entry in self._stack(_BACKENDS, member)[-1:]:
+                for entry in self._entries(_BACKENDS, member)[-1:]:
                     tables += [("kernel", other) for other in entry.value.last_resort]
         return tables
 

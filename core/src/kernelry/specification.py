@@ -97,6 +97,7 @@ class Spec:
                 optional = not required or "None" in text
                 inputs.append(Input(parameter.name, optional, "list[" in text, "Index" in text))
         self.inputs: tuple[Input, ...] = tuple(inputs)
+        self._input_names = [each.name for each in inputs]
         self.attrs: Mapping[str, Attribute] = attrs
 
     def __repr__(self) -> str:
@@ -104,7 +105,7 @@ class Spec:
 
     def arrange(self, inputs: Mapping[str, Any] | Sequence[Any]) -> list[Any]:
         """Put inputs given by name or by position in this spec's order, None where absent."""
-        names = [each.name for each in self.inputs]
+        names = self._input_names
         if isinstance(inputs, Mapping):
             unknown = [name for name in inputs if name not in names]
             if not unknown:

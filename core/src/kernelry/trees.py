@@ -1,15 +1,23 @@
 """Nested lists, tuples and dicts, taken apart into leaves and put together again."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+
+_NUMPY_VALUES = (np.ndarray, np.generic)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Hashable]:
     """The leaves of a tree in order, and its structure."""
     leaves: list[Any] = []
     return leaves, _structure(tree, leaves)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """A tree of the same structure, with `function(leaf)` for each leaf."""
+    leaves, structure = flatten(tree)
+    return unflatten(structure, map(function, leaves))
 
 
 def unflatten(structure: Hashable, leaves: Iterable[Any]) -> Any:
@@ -24,11 +32,16 @@ def cache_key(value: Any) -> Hashable:
         return value  # type: ignore[no-any-return]
     if kind is float:
         return (float, value.hex())
+    if kind is bool:
+        return (bool, value)
     if kind is tuple or kind is list:
-        return (tuple, *map(cache_key, value))
+        for each in value:
+            if type(each) is not int:
+                return (tuple, *map(cache_key, value))
+        return (tuple, *value)
     if kind is dict:
         return (dict, *value, *map(cache_key, value.values()))
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _NUMPY_VALUES):
         return (kind, cache_key(value.tolist()))
     return (kind, repr(value) if kind is complex else value)
 

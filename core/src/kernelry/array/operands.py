@@ -37,6 +37,8 @@ def promote_number(number: complex, dtype: DType) -> DType:
 
 def operands(first: Operand, second: Operand) -> tuple[Tensor, Tensor]:
     """Convert both to tensors. A number takes the other's dtype, unless its kind is higher."""
+    if type(second) is float and isinstance(first, Tensor) and first.dtype.kind == "f":
+        return first, scalar(second, first.dtype)  # The common case, spared the checks below.
     first_number, second_number = as_number(first), as_number(second)
     if first_number is None and second_number is not None:
         tensor = as_tensor(first)

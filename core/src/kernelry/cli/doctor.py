@@ -1,6 +1,7 @@
 """`kernelry doctor`: each plugin, each backend's devices, and why one doesn't start."""
 
 import json
+import os
 import platform
 import signal
 import subprocess
@@ -40,14 +41,17 @@ def doctor() -> None:
     for name, report in reports.items():
         typer.echo(f"  {name}: {'DOES NOT START' if 'error' in report else 'ok'}")
         typer.echo(textwrap.indent(report.get("error") or _describe(report), "    "))
-    working = sorted(
-        (n for n in names if "error" not in reports[n]), key=lambda n: reports[n]["emulated"]
-    )
+    working = [name for name in names if "error" not in reports[name]]
+    working.sort(key=lambda name: reports[name]["emulated"])
     if not working:
         raise kr.BackendError(
             "no backend starts; `pip install kernelry-cpu` adds one that needs no driver"
         )
-    typer.echo(f"\nThe default backend is {working[0]}; KERNELRY_BACKEND chooses another.")
+    if asked := os.getenv("KERNELRY_BACKEND"):
+        verdict = "" if asked.partition(":")[0] in working else ", which is not one that starts"
+        typer.echo(f"\nKERNELRY_BACKEND chooses {asked}{verdict}.")
+    else:
+        typer.echo(f"\nThe default backend is {working[0]}; KERNELRY_BACKEND chooses another.")
 
 
 def _describe(report: dict[str, Any]) -> str:

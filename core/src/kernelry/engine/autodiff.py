@@ -4,12 +4,23 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from kernelry import trees
 from kernelry.dtypes import is_differentiable
 from kernelry.engine.context import changed, get_state
 from kernelry.engine.conversion import as_tensor, asarray
 from kernelry.engine.dispatch import dispatch
-from kernelry.engine.tape import Pull, Source, Tape, give_tokens, recomputing_pull, zeros
+from kernelry.engine.selection import active_device
+from kernelry.engine.tape import (
+    Pull,
+    Source,
+    Tape,
+    give_tokens,
+    missing_pull,
+    recomputing_pull,
+    zeros,
+)
 from kernelry.engine.tensor import Tensor, Variable
 from kernelry.errors import GradientError
 
@@ -28,10 +39,10 @@ def vjp(
     result = watched.tape.run(function, *watched.arguments())
     outputs = [leaf._alias() for leaf in trees.flatten(result)[0] if isinstance(leaf, Tensor)]
     watched.tape.prune(outputs)
-    ends = [(output._token, output.meta) for output in outputs]
+    ends, single = [(output._token, output.meta) for output in outputs], isinstance(result, Tensor)
 
     def pullback(dy: Any) -> tuple[Any, ...]:
-        given = [dy] if isinstance(result, Tensor) else trees.flatten(dy)[0]
+        given = [dy] if single else trees.flatten(dy)[0]
         if len(given) != len(ends):
             raise GradientError(f"the function gave {len(ends)} tensors, but dy has {len(given)}")
         seeds = []
@@ -60,7 +71,9 @@ def value_and_grad(
         for position, argument in zip(positions, watched.arguments(), strict=True):
             arguments[position] = argument
         result = watched.tape.run(function, *arguments, **kwargs)
-        value = result[0] if has_aux and isinstance(result, tuple | list) else result
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise GradientError("with has_aux=True, the function must give a (loss, extra) pair")
+        value = result[0] if has_aux else result
         if not isinstance(value, Tensor) or value.size != 1 or not is_differentiable(value.dtype):
             given = value.meta if isinstance(value, Tensor) else f"a {type(value).__name__}"
             raise GradientError(
@@ -100,9 +113,8 @@ def grad(
 
 def stop_gradient(tree: Any) -> Any:
     """The same values, through which no gradient flows."""
-    leaves, structure = trees.flatten(tree)
-    cut = [_fresh(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    return trees.unflatten(structure, cut)
+    with changed(tapes=()):
+        return _renewed(tree)[0]
 
 
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -122,9 +134,12 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def evaluate(*args: Any, **kwargs: Any) -> Any:
-        args = _snapshot(args)
+        args = _snapshot(trees.map_leaves(_array_as_tensor, args))
         inputs = [leaf._alias() for leaf in trees.flatten(args)[0] if isinstance(leaf, Tensor)]
-        with changed(scope=None):
+        tapes = get_state().tapes
+        # Only an outer tape, which differentiates `backward`, needs to know what it saved.
+        probe = _Probe(tapes[-1:])
+        with changed(tapes=(*tapes[:-1], probe) if tapes else (), scope=None):
             pair = function(*args, **kwargs)
         if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
             raise GradientError(f"{name} must return (output, backward), not {pair!r:.100}")
@@ -132,8 +147,11 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
         backward = pair[1]
         sources = [Source(x._token, x.meta, f"argument {n}") for n, x in enumerate(inputs)]
         pull = Pull(lambda dys: trees.flatten(backward(arrange(dys)))[0], sources)
-        for tape in get_state().tapes:
-            tape.add(name, outputs, [pull])
+        given = {source.token for source in sources}
+        others = [source for token, source in probe.sources.items() if token not in given]
+        problem = f"{name} uses a watched tensor that is not a positional argument; pass it as one"
+        for tape in tapes:
+            tape.add(name, outputs, [pull, missing_pull(problem, others)])
         return result
 
     return evaluate
@@ -169,7 +187,7 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
                 return [leaf._alias() for leaf in leaves if isinstance(leaf, Tensor)]
 
         for tape in state.tapes:
-            wanted = [source for source in probe.sources.values() if source.token in tape.tracked]
+            wanted = [source for source in probe.sources.values() if tape.tracks(source.token)]
             tape.add(name, outputs, [recomputing_pull(recompute, wanted)])
         return result
 
@@ -202,10 +220,12 @@ class _Watched:
     def _enter(tensor: Tensor) -> Tensor:
         if not is_differentiable(tensor.dtype):
             raise GradientError(
-                f"cannot differentiate for {tensor.meta}: its dtype has no gradient"
+                f"cannot differentiate for {tensor.meta}: its dtype has no gradient; "
+                "convert it with kr.astype, or leave it out of argnums"
             )
         if isinstance(tensor, Variable):
             return tensor
+        _bring_here(tensor)
         # A value of its own, so that other uses of the same tensor count as constants.
         inner = _fresh(tensor)
         give_tokens([inner])
@@ -220,8 +240,12 @@ class _Probe(Tape):
     """Keeps nothing, and notes which of the outer tapes' values a function uses."""
 
     def __init__(self, outer: tuple[Tape, ...]) -> None:
-        super().__init__(token for tape in outer for token in tape.tracked)
+        super().__init__(())
+        self._outer = outer
         self.sources: dict[object, Source] = {}
+
+    def tracks(self, token: object) -> bool:
+        return any(tape.tracks(token) for tape in self._outer)
 
     def watches(self, tensors: Iterable[Tensor]) -> bool:
         self._note(Source(tensor._token, tensor._meta, "an input") for tensor in tensors)
@@ -232,7 +256,7 @@ class _Probe(Tape):
 
     def _note(self, sources: Iterable[Source]) -> None:
         for source in sources:
-            if source.token in self.tracked:
+            if self.tracks(source.token):
                 self.sources[source.token] = source
 
 
@@ -247,6 +271,7 @@ class _VariableLog:
         if self._outer is not None:
             value = self._outer.read(variable)
         else:
+            _bring_here(variable)
             value = Tensor(variable._meta, variable._storage, variable._token)
         self.first_values.setdefault(variable, value)
         return value
@@ -272,6 +297,14 @@ class _VariableReplay:
         self._values[variable] = value
 
 
+def _bring_here(tensor: Tensor) -> None:
+    """Move a tensor before an alias is taken, which would else make the trip at every call."""
+    if get_state().recorder is None and not tensor._is_stand_in():
+        device = active_device()
+        if device.backend.has_dtype(tensor.dtype):
+            tensor._storage_on(device)
+
+
 def _fresh(tensor: Tensor) -> Tensor:
     recorder = get_state().recorder
     fresh = tensor._alias() if recorder is None else recorder.lift(tensor)
@@ -279,9 +312,12 @@ def _fresh(tensor: Tensor) -> Tensor:
     return fresh
 
 
+def _array_as_tensor(leaf: Any) -> Any:
+    return asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
 def _snapshot(tree: Any) -> Any:
-    leaves, structure = trees.flatten(tree)
-    return trees.unflatten(structure, [x._alias() if type(x) is Tensor else x for x in leaves])
+    return trees.map_leaves(lambda leaf: leaf._alias() if type(leaf) is Tensor else leaf, tree)
 
 
 def _renewed(tree: Any) -> tuple[Any, list[Tensor], Callable[[Sequence[Any]], Any]]:

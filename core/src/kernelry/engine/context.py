@@ -1,12 +1,11 @@
 """What is in force for this thread or task: backend, fallback policy, tapes and scopes."""
 
-import contextlib
-import dataclasses
 import sys
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -39,7 +38,7 @@ class Observer(Protocol):
     ) -> "list[Tensor]": ...
 
 
-@dataclass(slots=True)
+@dataclass
 class State:
     """Never changed once set. None stands for the process's default, or for nothing."""
 
@@ -52,33 +51,47 @@ class State:
     observers: tuple[Observer, ...] = ()
     scope: "Scope | None" = None
     debugging: bool = False
-    watched: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        watchers = (self.tapes, self.recorder, self.variables, self.observers, self.scope)
-        self.watched = any(watchers)
+        self.fields = vars(self).copy()
+        self.watched = any((self.tapes, self.recorder, self.variables, self.observers, self.scope))
 
 
 _state: ContextVar[State] = ContextVar("kernelry", default=State())  # noqa: B039
 get_state = _state.get
 
 
-@contextlib.contextmanager
-def changed(**fields: Any) -> Iterator[None]:
-    """Run with some fields of the state replaced."""
-    token = _state.set(dataclasses.replace(get_state(), **fields))
-    try:
-        yield
-    finally:
-        _state.reset(token)
+class changed:
+    """Run with some fields of the state replaced. A class, as it is entered for each taped call."""
+
+    __slots__ = ("_fields", "_token")
+
+    def __init__(self, **fields: Any) -> None:
+        self._fields = fields
+
+    def __enter__(self) -> None:
+        self._token = _state.set(State(**get_state().fields | self._fields))
+
+    def __exit__(self, *exception: object) -> None:
+        _state.reset(self._token)
 
 
 def user_line() -> str:
     """The innermost `file:line` on the stack that is outside kernelry and its plugins."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    frame, _ = _user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the user's line."""
+    warnings.warn(message, category, stacklevel=_user_frame()[1])
+
+
+def _user_frame() -> tuple[FrameType, int]:
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back is not None:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package not in ("kernelry", "contextlib", "numpy") and package[:9] != "kernelry_":
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        frame = frame.f_back
-    return "an unknown line"
+            break
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 import kernelry
-from kernelry import dtypes, trees
+from kernelry import dtypes
 from kernelry.dtypes import DType, DTypeLike, as_dtype
 from kernelry.engine.context import get_state
 from kernelry.engine.device import FALLBACK_BACKEND, Device, open_device
 from kernelry.engine.selection import active_device, use_backend
-from kernelry.engine.storage import Storage, upload
+from kernelry.engine.storage import Storage, upload, with_room
 from kernelry.engine.tensor import Tensor
 from kernelry.errors import DTypeError, InvalidArgumentError, KernelryError
 from kernelry.loader import loaded_registry
@@ -54,6 +54,7 @@ def asarray(
     loaded_registry()
     wanted = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, Tensor) and (wanted is None or wanted == obj.dtype):
+        obj._check_alive()
         return _handed_out(obj._alias()) if copy else obj
     if copy is False:
         raise InvalidArgumentError("copy=False: this value becomes a tensor only as a copy")
@@ -83,16 +84,18 @@ def meta_of(value: Any) -> Meta:
 
 def scalar(value: complex, dtype: DType) -> Tensor:
     """A 0-d tensor. Each device keeps the recent ones, so `x * 2` uploads nothing."""
-    recording = get_state().recorder is not None
-    device = None if recording else active_device()
-    key = (trees.cache_key(value), dtype)
+    device = None if get_state().recorder else active_device()
+    # `==` takes 0.0 for -0.0, also as a part of a complex number, and never finds a NaN again.
+    plain = value and value == value and type(value) is not complex
+    key = (value if plain else repr(value), dtype)
     storage = device.scalars.get(key) if device else None
     if storage is None:
         array, meta = _host_array(value, dtype), Meta((), dtype)
         if device is not None and device.backend.has_dtype(dtype):
             if len(device.scalars) >= MAX_CACHED_SCALARS:
                 device.scalars.clear()
-            storage = device.scalars[key] = Storage(device, device.backend.upload(array), meta)
+            buffer = with_room(device, meta, meta.nbytes, device.backend.upload, array)
+            storage = device.scalars[key] = Storage(device, buffer, meta)
         else:
             storage = Storage(None, array, meta)
         storage.constant = array
@@ -143,16 +146,17 @@ def _store(array: np.ndarray[Any, Any], meta: Meta) -> Storage:
 
 
 def _holds_tensors(obj: Any) -> bool:
-    while isinstance(obj, list | tuple) and obj:
-        if isinstance(obj[0], Tensor) or isinstance(obj[-1], Tensor):
-            return True
-        obj = obj[0]
-    return False
+    if not isinstance(obj, list | tuple):
+        return False
+    kinds = set(map(type, obj))
+    if any(issubclass(kind, Tensor) for kind in kinds):
+        return True
+    return not kinds.isdisjoint((list, tuple)) and any(map(_holds_tensors, obj))
 
 
 def _host_array(obj: Any, dtype: DType | None) -> np.ndarray[Any, Any]:
     try:
-        if dtype is None:
+        if dtype is None or isinstance(obj, str | None):  # NumPy would parse one, or give NaN.
             dtype = _natural_dtype(obj)
         with np.errstate(all="ignore"):
             return np.asarray(obj, dtype, order="C")

@@ -1,6 +1,7 @@
 """Started backends, from their factory's call to their closing."""
 
 import atexit
+import functools
 import inspect
 import os
 import threading
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
 from kernelry.backend import Backend
 from kernelry.engine import storage
-from kernelry.errors import BackendError, Declined, KernelryError
+from kernelry.entries import BackendConfig, KernelConfig
+from kernelry.errors import BackendError, Declined, InvalidArgumentError, KernelryError
 from kernelry.loader import loaded_registry
-from kernelry.registry import BackendConfig, KernelConfig, registry
+from kernelry.registry import registry
 
 if TYPE_CHECKING:
     from kernelry.engine.resolution import Plan
@@ -51,31 +53,18 @@ class Device:
         with self._setup_lock:
             if config not in self._setups:
                 try:
-                    if config.setup is not None:
-                        config.setup(self.backend)
-                    self._setups[config] = None
-                except Declined as reason:
-                    self._setups[config] = f"its setup declined: {reason}"
+                    reason = config.setup(self.backend) if config.setup else None
+                except Declined as declined:
+                    reason = str(declined)
                 except Exception as error:
                     raise self._hook_error("setup", config, error) from error
+                self._setups[config] = reason if isinstance(reason, str) else None
             return self._setups[config]
 
     def dispose_kernels(self, *, everything: bool = False) -> None:
         """Run `dispose` of each kernel that was set up and is no longer registered."""
-        failure = None
-        for config in list(self._setups):
-            name = config.kernel_name
-            if everything or config not in (
-                registry.candidates(name, self.name) + registry.last_resorts(name, self.name)
-            ):
-                try:
-                    if self._setups.pop(config, "gone") is None and config.dispose is not None:
-                        config.dispose(self.backend)
-                except Exception as error:
-                    failure = failure or self._hook_error("dispose", config, error)
-                    failure.__cause__ = failure.__cause__ or error
-        if failure:
-            raise failure
+        gone = [each for each in list(self._setups) if everything or not self._has(each)]
+        run_all(*(functools.partial(self._dispose, config) for config in gone))
 
     def close(self, *, rescue: bool = True) -> None:
         """Copy the live tensors to the host, dispose of the kernels and close the backend."""
@@ -88,6 +77,18 @@ class Device:
             lambda: self.dispose_kernels(everything=True),
             self.backend.close,
         )
+
+    def _has(self, config: KernelConfig) -> bool:
+        where = (config.kernel_name, self.name)
+        return config in registry.candidates(*where) or config in registry.last_resorts(*where)
+
+    def _dispose(self, config: KernelConfig) -> None:
+        was_set_up = self._setups.pop(config, "another thread took it") is None
+        try:
+            if was_set_up and config.dispose is not None:
+                config.dispose(self.backend)
+        except Exception as error:
+            raise self._hook_error("dispose", config, error) from error
 
     def _hook_error(self, hook: str, config: KernelConfig, error: Exception) -> BackendError:
         return BackendError(
@@ -116,7 +117,9 @@ def open_device(label: str, options: Mapping[str, Any] | None = None) -> Device:
 
 async def start_device(label: str, options: Mapping[str, Any] | None, wait: Waiter) -> Device:
     """As `open_device`; `wait` decides how an async factory is waited for."""
-    name, _, chosen = str(label).partition(":")
+    if not isinstance(label, str):
+        raise InvalidArgumentError(f"a backend is given by its name, not by {label!r:.100}")
+    name, _, chosen = label.partition(":")
     config = loaded_registry().backend(name)
     before = started.get(label)
     if before is not None and (not options or options == before.options):
@@ -174,7 +177,7 @@ def finish(coroutine: Coroutine[Any, Any, Result]) -> Result:
 def close_all(*, rescue: bool = True) -> None:
     """Close every started device, the newest first."""
     devices = reversed(list(started.values()))
-    run_all(*(lambda device=device: device.close(rescue=rescue) for device in devices))  # type: ignore[misc]
+    run_all(*(functools.partial(device.close, rescue=rescue) for device in devices))
 
 
 def _follow_registry() -> None:

@@ -1,15 +1,15 @@
 """From a kernel's name and tensors to its results: the path that every operation takes."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from kernelry.call import InputMeta, KernelCall
-from kernelry.dtypes import DType, int32
+from kernelry.dtypes import int32
 from kernelry.engine.context import State, changed, get_state
 from kernelry.engine.conversion import as_tensor, meta_of
 from kernelry.engine.device import Device, started
-from kernelry.engine.execution import execute, missing_kernel, run_composite
+from kernelry.engine.execution import check_runnable, execute, run_composite
 from kernelry.engine.resolution import Kind, Plan, advice, make_plan
 from kernelry.engine.selection import active_device, defaults
 from kernelry.engine.storage import Storage, dropped, release_dropped, retry_with_room
@@ -29,36 +29,8 @@ MAX_CACHED_PLANS = 8192
 
 def dispatch(name: str, inputs: Inputs, attrs: Attrs = None) -> Tensor:
     """Run a kernel of one output on tensors in its spec's order."""
-    state = get_state()
-    device = started.get(state.backend or defaults.backend)
-    if device is None or state.watched:
-        return _run(state, name, inputs, attrs, False)[1][0]
-    # The common call, written out flat: nothing watches, and all is resolved and in place.
-    key: list[Any] = [name, cache_key(attrs) if attrs else None]
-    storages, buffers = [], []
-    for tensor in inputs:
-        if not isinstance(tensor, Tensor) or (storage := tensor._storage).device is not device:
-            return _run(state, name, inputs, attrs, False)[1][0]
-        key.append(tensor._meta)
-        storages.append(storage)
-        buffers.append(storage.buffer)
-    try:
-        plan = device.plans.get(tuple(key))
-    except TypeError:
-        plan = None
-    if plan is None or not plan.simple or (run := plan.run) is None:
-        return _run(state, name, inputs, attrs, False)[1][0]
-    if dropped:
-        release_dropped()
-    try:
-        buffer = run(*buffers)
-    except MemoryError:
-        buffer = retry_with_room(device, str(plan.call), plan.output_bytes, run, *buffers)
-    meta = plan.call.outputs[0]
-    for storage in storages:
-        if storage.buffer is buffer:
-            return Tensor(meta, storage)
-    return Tensor(meta, Storage(device, buffer, meta, plan.output_bytes))
+    output = _run_directly(name, inputs, attrs)
+    return _run(get_state(), name, inputs, attrs, False)[1][0] if output is None else output
 
 
 def dispatch_many(name: str, inputs: Inputs, attrs: Attrs = None) -> tuple[Tensor, ...]:
@@ -82,7 +54,11 @@ def run_kernel(
     [4, 6]
     """
     spec = loaded_registry().get_spec(kernel_name)
-    call, outputs = _run(get_state(), spec.name, _arranged(spec, inputs, as_tensor), attrs, donate)
+    tensors = _arranged(spec, inputs, as_tensor)
+    attrs = _as_dict(spec, attrs)
+    if (output := _run_directly(spec.name, tensors, attrs)) is not None:
+        return output
+    call, outputs = _run(get_state(), spec.name, tensors, attrs, donate)
     return tuple(outputs) if call.several else outputs[0]
 
 
@@ -96,7 +72,7 @@ def infer(
     float32[2]
     """
     spec = loaded_registry().get_spec(kernel_name)
-    return spec.infer(_arranged(spec, inputs, meta_of), attrs)
+    return spec.infer(_arranged(spec, inputs, meta_of), _as_dict(spec, attrs))
 
 
 @dataclass(frozen=True)
@@ -125,6 +101,7 @@ def explain(
 ) -> Explanation:
     """Say how the active backend would run a call, given Metas or tensors."""
     spec, device = loaded_registry().get_spec(kernel_name), active_device()
+    attrs = _as_dict(spec, attrs)
     plan = _plan_for(device, spec.name, _arranged(spec, inputs, meta_of), attrs)
     while casts := plan.call.casts:
         metas = [Meta(x.shape, casts.get(name, x.dtype)) for name, x in plan.call.flat_inputs]
@@ -134,6 +111,46 @@ def explain(
     details = "".join(f"\n  - {each}" for each in plan.declined) if on_device else advice(plan)
     declined = tuple(plan.declined)
     return Explanation(plan.call, device.label, plan.kind, origin, plugin, declined, details)
+
+
+def _run_directly(name: str, inputs: Inputs, attrs: Attrs) -> Tensor | None:
+    """The common call, written out flat: nothing watches, and all is resolved and in place."""
+    state = get_state()
+    device = started.get(state.backend or defaults.backend)
+    if device is None or state.watched:
+        return None
+    key: list[Any] = [name, cache_key(attrs) if attrs else None]
+    storages, buffers = [], []
+    for given in inputs:
+        if isinstance(given, Tensor) and (storage := given._storage).device is device:
+            key.append(given._meta)
+            storages.append(storage)
+            buffers.append(storage.buffer)
+        elif given is None:
+            key.append(None)
+        elif (listed := _in_place(given, device)) is not None:
+            key.append((list, *[tensor._meta for tensor in listed]))
+            storages += [tensor._storage for tensor in listed]
+            buffers = [storage.buffer for storage in storages]
+        else:
+            return None
+    try:
+        plan = device.plans.get(tuple(key))
+    except TypeError:
+        plan = None
+    if plan is None or not plan.simple or (run := plan.run) is None:
+        return None
+    if dropped:
+        release_dropped()
+    try:
+        buffer = run(*buffers)
+    except MemoryError:
+        buffer = retry_with_room(device, plan.call, plan.output_bytes, run, *buffers)
+    meta = plan.call.outputs[0]
+    for storage in storages:
+        if storage.buffer is buffer:
+            return Tensor(meta, storage)
+    return Tensor(meta, Storage(device, buffer, meta, plan.output_bytes))
 
 
 def _run(
@@ -147,22 +164,19 @@ def _run(
         plan = _plan_for(active_device(), name, metas, attrs)
         call = plan.call
     if call.casts:
-        converted = [
-            _map_input(lambda tensor, each=each: _convert(call, each, tensor), tensors)
-            for each, tensors in zip(call.spec.inputs, call.group(given), strict=True)
-        ]
-        return _run(state, name, converted, attrs, donate)
+        pairs = zip(call.flat_inputs, given, strict=True)
+        converted = [_convert(call, input_name, tensor) for (input_name, _), tensor in pairs]
+        return _run(state, name, call.group(converted), attrs, donate)
     flat = [tensor._current() for tensor in given] if state.variables else given
-    tapes = [tape for tape in state.tapes if tape.watches(flat)]
+    tapes = [tape for tape in state.tapes if tape.watches(flat)] if state.tapes else None
     if not tapes:
         outputs = _perform(state, call, plan, flat, donate)
     elif plan and plan.kind == "composite" and registry.get_gradient(name) is None:
         outputs = run_composite(plan, flat)
     else:
-        saved = [tensor._alias() for tensor in flat]
-        with changed(tapes=()):
+        with changed(tapes=(), scope=None):
             outputs = _perform(state, call, plan, flat, False)
-            tapes[0].record_call(tapes, call, saved, outputs)
+            tapes[0].record_call(tapes, call, [tensor._alias() for tensor in flat], outputs)
     if donate:
         _give_up(call, given, outputs)
     if state.scope is not None:
@@ -176,11 +190,21 @@ def _perform(
     if state.recorder is None:
         assert plan is not None
         return execute(plan, inputs, donate)
-    if plan is not None and plan.kind == "composite":
-        return run_composite(plan, inputs)
-    if plan is not None and plan.kind == "unsupported":
-        raise missing_kernel(plan)
+    if plan is not None:
+        if plan.kind == "composite":
+            return run_composite(plan, inputs)
+        check_runnable(plan)
     return state.recorder.add(call, plan, inputs)
+
+
+def _in_place(given: object, device: Device) -> Sequence[Tensor] | None:
+    """`given`, if it is a list of tensors that are all on the device."""
+    if not isinstance(given, list | tuple):
+        return None
+    for each in given:
+        if not isinstance(each, Tensor) or each._storage.device is not device:
+            return None
+    return given
 
 
 def _flatten(name: str, inputs: Inputs) -> tuple[list[Tensor], list[InputMeta]]:
@@ -203,10 +227,6 @@ def _flatten(name: str, inputs: Inputs) -> tuple[list[Tensor], list[InputMeta]]:
 
 def _plan_for(device: Device, name: str, metas: list[InputMeta], attrs: Attrs) -> Plan:
     shapes = [(list, *each) if isinstance(each, list) else each for each in metas]
-    if attrs is not None and type(attrs) is not dict:
-        if not isinstance(attrs, Mapping):
-            raise InvalidArgumentError(f"the attributes of {name} must be a dict, not {attrs!r}")
-        attrs = dict(attrs)
     key: Hashable = (name, cache_key(attrs) if attrs else None, *shapes)
     plans = device.plans  # Taken first: a plan made while the registry changes is dropped with it.
     try:
@@ -220,11 +240,11 @@ def _plan_for(device: Device, name: str, metas: list[InputMeta], attrs: Attrs) -
     return plan
 
 
-def _convert(call: KernelCall, input_spec: Any, tensor: Tensor) -> Tensor:
-    dtype: DType = call.casts.get(input_spec.name, tensor.dtype)
+def _convert(call: KernelCall, name: str, tensor: Tensor) -> Tensor:
+    dtype = call.casts.get(name, tensor.dtype)
     if tensor.dtype == dtype:
         return tensor
-    if input_spec.is_index and dtype == int32:
+    if dtype == int32 and any(each.is_index and each.name == name for each in call.spec.inputs):
         return dispatch("ToIndex", (tensor,))
     return dispatch("Cast", (tensor,), {"dtype": dtype})
 
@@ -240,17 +260,21 @@ def _give_up(call: KernelCall, given: list[Tensor], outputs: list[Tensor]) -> No
                     tensor.dispose()
 
 
-def _map_input(function: Any, given: Any) -> Any:
-    if given is None:
-        return None
-    return [function(each) for each in given] if isinstance(given, list) else function(given)
+def _as_dict(spec: Spec, attrs: Attrs) -> Attrs:
+    if attrs is None or type(attrs) is dict:
+        return attrs
+    if not isinstance(attrs, Mapping):
+        raise InvalidArgumentError(f"the attributes of {spec.name} must be a dict, not {attrs!r}")
+    return dict(attrs)
 
 
-def _arranged(spec: Spec, inputs: Mapping[str, Any] | Sequence[Any], convert: Any) -> list[Any]:
-    def each_of(is_list: bool, given: Any) -> Any:
-        if is_list and isinstance(given, list | tuple):
-            return [convert(item) for item in given]
-        return None if given is None else convert(given)
-
-    pairs = zip(spec.inputs, spec.arrange(inputs), strict=True)
-    return [each_of(each.is_list, given) for each, given in pairs]
+def _arranged(
+    spec: Spec, inputs: Mapping[str, Any] | Sequence[Any], convert: Callable[[Any], Any]
+) -> list[Any]:
+    arranged = spec.arrange(inputs)
+    for position, given in enumerate(arranged):
+        if spec.inputs[position].is_list and isinstance(given, list | tuple):
+            arranged[position] = [convert(item) for item in given]
+        elif given is not None:
+            arranged[position] = convert(given)
+    return arranged

@@ -1,16 +1,15 @@
 """Carrying out a plan on real tensors."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from kernelry.call import KernelCall, Sized
-from kernelry.engine.context import changed, get_state
+from kernelry.engine.context import changed, get_state, warn
 from kernelry.engine.device import FALLBACK_BACKEND, Device, open_device
 from kernelry.engine.resolution import Plan, advice, resolve
 from kernelry.engine.selection import fallback_policy
-from kernelry.engine.storage import DISPOSED, Storage, release_dropped, retry_with_room
+from kernelry.engine.storage import Storage, with_room
 from kernelry.engine.tensor import Tensor
 from kernelry.errors import BackendError, FallbackWarning, MissingKernelError
 from kernelry.meta import Meta
@@ -18,8 +17,11 @@ from kernelry.meta import Meta
 
 def execute(plan: Plan, inputs: list[Tensor], donate: bool = False) -> list[Tensor]:
     """Run a plan on one tensor for each of its call's flat inputs, under the observers."""
+    observers = get_state().observers
+    if not observers:
+        return _execute(plan, inputs, donate)
     run = functools.partial(_execute, plan, inputs, donate)
-    for observer in get_state().observers:
+    for observer in observers:
         run = functools.partial(observer.around, plan, inputs, run)
     return run()
 
@@ -36,12 +38,14 @@ def run_composite(plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
     return [output._alias() for output in outputs]
 
 
-def missing_kernel(plan: Plan) -> MissingKernelError:
-    """The error for a call that may not, or cannot, run."""
-    allowed = "" if plan.kind == "unsupported" else ", and the fallback policy is 'error'"
-    return MissingKernelError(
-        f"the backend {plan.device.label!r} cannot run {plan.call}{allowed}:{advice(plan)}"
-    )
+def check_runnable(plan: Plan) -> None:
+    """Raise for a call that cannot run, or that may not under the fallback policy."""
+    falls_back = plan.kind == "fallback" and not plan.free
+    if plan.kind == "unsupported" or (falls_back and fallback_policy() == "error"):
+        allowed = ", and the fallback policy is 'error'" if falls_back else ""
+        raise MissingKernelError(
+            f"the backend {plan.device.label!r} cannot run {plan.call}{allowed}:{advice(plan)}"
+        )
 
 
 def adopt_buffers(
@@ -62,13 +66,7 @@ def adopt_buffers(
 
 def copied(device: Device, storage: Storage, meta: Meta) -> Storage:
     """A storage that nothing else holds, with the same elements."""
-    try:
-        buffer = device.backend.copy(storage.buffer, meta)
-    except MemoryError:
-        what = f"a copy of {meta}"
-        buffer = retry_with_room(
-            device, what, meta.nbytes, device.backend.copy, storage.buffer, meta
-        )
+    buffer = with_room(device, meta, meta.nbytes, device.backend.copy, storage.buffer, meta)
     return Storage(device, buffer, meta, meta.nbytes)
 
 
@@ -82,15 +80,13 @@ def _execute(plan: Plan, inputs: list[Tensor], donate: bool) -> list[Tensor]:
         return _launch(plan, inputs, donate)
     if plan.kind == "composite":
         return run_composite(plan, inputs)
-    if plan.kind == "fallback":
-        return _fall_back(plan, inputs)
-    raise missing_kernel(plan)
+    check_runnable(plan)
+    return _fall_back(plan, inputs)
 
 
 def _launch(plan: Plan, inputs: list[Tensor], donate: bool) -> list[Tensor]:
     device, call = plan.device, plan.call
     assert plan.run is not None
-    release_dropped()
     storages = [tensor._storage_on(device) for tensor in inputs]
     if call.spec.donates:
         given = list(storages)
@@ -100,10 +96,7 @@ def _launch(plan: Plan, inputs: list[Tensor], donate: bool) -> list[Tensor]:
             ):
                 storages[position] = copied(device, given[position], meta)
     buffers = [storage.buffer for storage in storages]
-    try:
-        result = plan.run(*buffers)
-    except MemoryError:
-        result = retry_with_room(device, str(call), plan.output_bytes, plan.run, *buffers)
+    result = with_room(device, call, plan.output_bytes, plan.run, *buffers)
     return adopt_buffers(device, _as_list(call, result, "its kernel"), call.outputs, storages)
 
 
@@ -112,33 +105,27 @@ def _fall_back(plan: Plan, inputs: list[Tensor]) -> list[Tensor]:
     if not plan.free:
         _report_fallback(plan)
     host = open_device(FALLBACK_BACKEND)
-    on_host = host.plans.get(plan)
-    if on_host is None:
-        on_host = host.plans[plan] = resolve(host, call)
+    if plan.on_host is None or plan.on_host.device is not host:
+        plan.on_host = resolve(host, call)
     holds = device.backend.has_dtype
     # Aliases make the trip, so that what lives on the device stays there.
     travelling = [tensor._alias() if holds(tensor.dtype) else tensor for tensor in inputs]
     with changed(backend=FALLBACK_BACKEND, observers=(), tapes=(), scope=None):
-        outputs = _execute(on_host, travelling, donate=False)
+        outputs = _execute(plan.on_host, travelling, donate=False)
     for output in outputs:
         if holds(output.dtype):
             output._storage_on(device)
-    for tensor, traveller in zip(inputs, travelling, strict=True):
-        if traveller is not tensor:
-            traveller._bind(DISPOSED, None)
     return outputs
 
 
 def _report_fallback(plan: Plan) -> None:
-    device, name, policy = plan.device, plan.call.kernel, fallback_policy()
-    if policy == "error":
-        raise missing_kernel(plan)
+    device, name = plan.device, plan.call.kernel
     for counts in get_state().fallback_counts:
         counts[name] += 1
-    if policy == "warn" and name not in device.warned:
+    if fallback_policy() == "warn" and name not in device.warned:
         device.warned.add(name)
         message = f"{plan.call} falls back from {device.label!r} to {FALLBACK_BACKEND}:"
-        warnings.warn(message + advice(plan), FallbackWarning, stacklevel=8)
+        warn(message + advice(plan), FallbackWarning)
 
 
 def _as_list(call: KernelCall, result: Any, source: str) -> list[Any]:

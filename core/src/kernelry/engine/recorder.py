@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelry import trees
 from kernelry.call import KernelCall
-from kernelry.engine.context import changed, user_line
+from kernelry.engine.context import changed, get_state, user_line
 from kernelry.engine.device import Device
 from kernelry.engine.storage import Storage
 from kernelry.engine.tensor import Tensor, Variable
@@ -26,11 +26,20 @@ class _StandIn(NamedTuple):
     value: int
 
 
+class Circumstances(NamedTuple):
+    """What was in force when a step was recorded."""
+
+    plan: "Plan | None"
+    round: int
+    fallback: str | None
+
+
 class Recorder:
     """Collects steps. With a device they are resolved for it; without, they are the calls made.
 
     Attributes:
         round: Steps of different rounds are never merged, which keeps a checkpoint's second run.
+        made_variables: Whether the function made a Variable.
         captured: The real tensors that the function used without being passed them, by value.
         read_variables: The value that stands for each variable as it was before the function.
         written: What each assigned variable holds now.
@@ -40,9 +49,9 @@ class Recorder:
         self.device = device
         self.metas: list[Meta] = []
         self.steps: list[Step] = []
-        self.plans: dict[Step, Plan | None] = {}
+        self.circumstances: dict[Step, Circumstances] = {}
         self.round = 0
-        self.rounds: dict[Step, int] = {}
+        self.made_variables = False
         self.captured: dict[int, Tensor] = {}
         self.read_variables: dict[Variable, int] = {}
         self.written: dict[Variable, Tensor] = {}
@@ -70,7 +79,7 @@ class Recorder:
         if isinstance(storage.buffer, _StandIn) and storage.buffer.recorder is self:
             return storage.buffer.value
         if tensor.disposed or tensor._is_stand_in():
-            storage.read(tensor._meta)
+            storage.read(tensor._meta)  # Raises, with the reason.
         key = (storage if storage.constant is None else storage.constant.tobytes(), tensor._meta)
         if key not in self._captured_values:
             self._captured_values[key] = len(self.metas)
@@ -79,14 +88,13 @@ class Recorder:
         return self._captured_values[key]
 
     def real_value(self, tensor: Tensor) -> Tensor:
-        """The real tensor behind a new variable's initial value."""
-        real = self.captured.get(self.value_of(tensor))
-        if real is None:
-            raise RecordingError(
-                f"{user_line()} makes a Variable from a value that is being recorded; "
-                "make variables before the function is first called"
-            )
-        return real
+        """The real tensor behind a stand-in, if there is one yet; else the stand-in."""
+        return self.captured.get(self.value_of(tensor), tensor)
+
+    def create(self, variable: Variable, initial: Tensor) -> None:
+        """Note that the function makes a variable, which each replay starts from `initial`."""
+        self.made_variables = True
+        self.write(variable, Tensor(initial._meta, initial._storage, variable._token))
 
     def add(self, call: KernelCall, plan: "Plan | None", inputs: Sequence[Tensor]) -> list[Tensor]:
         """Record one call, and give stand-ins for its outputs."""
@@ -99,7 +107,7 @@ class Recorder:
         chosen = (plan.kernel_func, plan.run) if plan else (None, None)
         step = Step(call, values, tuple(map(self.value_of, outputs)), *chosen)
         self.steps.append(step)
-        self.plans[step], self.rounds[step] = plan, self.round
+        self.circumstances[step] = Circumstances(plan, self.round, get_state().fallback)
         return outputs
 
     def read(self, variable: Variable) -> Tensor:

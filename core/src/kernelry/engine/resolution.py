@@ -1,5 +1,6 @@
 """Choosing what runs a call on a device: own kernels, inherited ones, a composite, or cpu."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -10,11 +11,12 @@ import numpy as np
 
 from kernelry.call import InputMeta, KernelCall, KernelFunc
 from kernelry.dtypes import dtype_name, float32, int32, kind_of
-from kernelry.engine.device import FALLBACK_BACKEND, Device, open_device
+from kernelry.engine.device import FALLBACK_BACKEND, Device, open_device, started
 from kernelry.engine.recorder import Recorder
-from kernelry.errors import BackendError, RecordingError
+from kernelry.entries import KernelConfig
+from kernelry.errors import BackendError, Declined, RecordingError
 from kernelry.loader import loaded_registry
-from kernelry.registry import KernelConfig, registry
+from kernelry.registry import registry
 
 Kind: TypeAlias = Literal["native", "portable", "composite", "fallback", "unsupported"]
 
@@ -30,6 +32,7 @@ class Plan:
         run: The kernel bound to the call, taking one buffer for each tensor given.
         simple: One output of known shape from `run`, with nothing to convert or donate.
         free: A fallback that only brings in a dtype that the device lacks, and isn't counted.
+        on_host: For a fallback, the plan that cpu follows.
         declined: Why each candidate before the chosen one did not take the call.
     """
 
@@ -41,6 +44,7 @@ class Plan:
     run: Callable[..., Any] | None = None
     simple: bool = False
     free: bool = False
+    on_host: "Plan | None" = None
     output_bytes: int = 0
     declined: list[str] = field(default_factory=list)
 
@@ -71,9 +75,11 @@ def advice(plan: Plan) -> str:
     """Why the device does not run a call itself, and what to do about it."""
     name, here = plan.call.kernel, plan.device.name
     lines = list(dict.fromkeys(plan.declined))
-    if not registry.candidates(name, here) and not registry.last_resorts(name, here):
-        others = [each.name for each in registry.backends() if registry.candidates(name, each.name)]
-        lines.insert(0, f"{here!r} has no kernel {name}")
+    candidates = registry.candidates(name, here) + registry.last_resorts(name, here)
+    if all(_mismatch(plan.device, config) for config in candidates):
+        names = (each.name for each in registry.backends() if each.name != here)
+        others = [other for other in names if registry.candidates(name, other)]
+        lines.insert(0, f"{here!r} has no kernel {name}{' that it can use' * bool(candidates)}")
         if others:
             alike = [
                 other for other in others if _buffer_kind(other) == plan.device.backend.buffer_kind
@@ -118,17 +124,24 @@ def _try_kernels(plan: Plan, candidates: list[KernelConfig]) -> bool:
 
 
 def _objection(plan: Plan, config: KernelConfig) -> str | None:
-    device = plan.device
-    if config.origin != device.name:
-        wanted, own = _buffer_kind(config.origin, may_start=True), device.backend.buffer_kind
-        if wanted not in (None, own):
-            return f"it takes buffers of the kind {wanted!r}, and {device.name!r} has {own!r}"
-    verdict = True if config.supports is None else config.supports(plan.call)
+    try:
+        verdict = _mismatch(plan.device, config) or (config.supports and config.supports(plan.call))
+    except Declined as reason:
+        return str(reason)
     if isinstance(verdict, str):
         return verdict
     if verdict is not None and not verdict:
         return "it does not support this call"
-    return device.set_up(config)
+    return plan.device.set_up(config)
+
+
+def _mismatch(device: Device, config: KernelConfig) -> str | None:
+    if config.origin == device.name:
+        return None
+    wanted, own = _buffer_kind(config.origin, may_start=True), device.backend.buffer_kind
+    if wanted in (None, own):
+        return None
+    return f"it takes buffers of the kind {wanted!r}, and {device.name!r} has {own!r}"
 
 
 def _buffer_kind(name: str, *, may_start: bool = False) -> str | None:
@@ -136,9 +149,10 @@ def _buffer_kind(name: str, *, may_start: bool = False) -> str | None:
     config = registry.find_backend(name)
     if config is None:
         return None
-    stated = getattr(getattr(config.factory, "func", config.factory), "buffer_kind", None)
-    if stated or not may_start:
-        return stated
+    if stated := config.stated("buffer_kind"):
+        return str(stated)
+    if not may_start and name not in started:
+        return None
     try:
         return open_device(name).backend.buffer_kind
     except BackendError:
@@ -168,10 +182,9 @@ def _try_composite(plan: Plan) -> bool:
     token = _composites_in_progress.set((*in_progress, key))
     try:
         inputs = call.group([recorder.stand_in(meta) for _, meta in call.flat_inputs])
-        try:  # noqa: SIM105
+        # One that needs real values to go on is judged by its calls up to there.
+        with contextlib.suppress(RecordingError):
             recorder.run(composite, call, *inputs)
-        except RecordingError:
-            pass  # It needs real values to go on, so it is judged by the calls up to here.
         for step in recorder.steps:
             part = resolve(plan.device, step.call)
             if part.kind == "unsupported" or (part.kind == "fallback" and not part.free):
@@ -186,7 +199,9 @@ def _try_composite(plan: Plan) -> bool:
 def _try_host(plan: Plan) -> None:
     if registry.find_backend(FALLBACK_BACKEND) is None:
         plan.declined.append(f"there is no {FALLBACK_BACKEND} backend to fall back to")
-    elif resolve(open_device(FALLBACK_BACKEND), plan.call).kind == "unsupported":
+        return
+    on_host = resolve(open_device(FALLBACK_BACKEND), plan.call)
+    if on_host.kind == "unsupported":
         plan.declined.append(f"{FALLBACK_BACKEND} cannot run it either")
     else:
-        plan.kind = "fallback"
+        plan.kind, plan.on_host = "fallback", on_host

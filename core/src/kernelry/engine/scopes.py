@@ -1,10 +1,11 @@
 """Freeing tensors at a known time, and counting what is held."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 from kernelry import trees
 from kernelry.backend import Usage
@@ -42,15 +43,26 @@ def _scope() -> Iterator[Scope]:
         release_dropped()
 
 
+class _Block(contextlib.ExitStack):
+    """What `tidy()` gives: a `with` block, or a decorator."""
+
+    def __enter__(self) -> Self:
+        self.enter_context(_scope())
+        return self
+
+    def __call__(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
+        return functools.wraps(function)(lambda *args, **kwargs: tidy(function, *args, **kwargs))
+
+
 @overload
-def tidy() -> "contextlib._GeneratorContextManager[Any]": ...
+def tidy() -> _Block: ...
 @overload
 def tidy(function: Callable[..., Tree], /, *args: Any, **kwargs: Any) -> Tree: ...
 def tidy(function: Callable[..., Any] | None = None, /, *args: Any, **kwargs: Any) -> Any:
     """Dispose of the tensors made in a `with` block, or in a call of `function`.
 
     Variables and what is passed to `keep` survive. What the function returns is handed to the
-    scope outside.
+    scope outside. `@tidy()` tidies each call of the function below it.
 
     >>> import kernelry as kr
     >>> with tidy():
@@ -60,7 +72,7 @@ def tidy(function: Callable[..., Any] | None = None, /, *args: Any, **kwargs: An
     (True, [3.0])
     """
     if function is None:
-        return _scope()
+        return _Block()
     with _scope() as scope:
         result = function(*args, **kwargs)
         returned = [scope.tensors.pop(id(leaf), None) for leaf in trees.flatten(result)[0]]

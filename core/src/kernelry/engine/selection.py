@@ -14,9 +14,10 @@ from kernelry.backend import Backend
 from kernelry.engine import device as devices
 from kernelry.engine.context import changed, get_state
 from kernelry.engine.device import Device, Waiter, open_device, start_device, started
+from kernelry.entries import BackendConfig, Factory
 from kernelry.errors import BackendError, InvalidArgumentError
 from kernelry.loader import loaded_registry
-from kernelry.registry import BackendConfig, Factory, registry
+from kernelry.registry import registry
 
 FALLBACK_POLICIES = ("warn", "error", "allow")
 
@@ -118,7 +119,7 @@ def close_backend(name: str) -> None:
 
 
 def remove_backend(name: str) -> None:
-    """Close a backend, keeping its tensors, and forget its factory."""
+    """Close a backend, keeping its tensors, and forget its factory; for "name:1", close that."""
     if ":" in name:
         if defaults.backend == name:
             defaults.backend = ""
@@ -129,12 +130,12 @@ def remove_backend(name: str) -> None:
 
 def reset() -> None:
     """Close every backend, keeping the tensors, and go back to what the plugins registered."""
+    defaults.backend, defaults.fallback, defaults.ranked = "", None, None
+    defaults.ticket = next(_tickets)
     try:
         devices.close_all()
     finally:
         loader.unload()
-        defaults.backend, defaults.fallback, defaults.ranked = "", None, None
-        defaults.ticket = next(_tickets)
         defaults.failures.clear()
 
 
@@ -206,8 +207,10 @@ async def _choose_default(wait: Waiter) -> Device:
 
 
 async def _first_to_start(ranked: list[BackendConfig], wait: Waiter) -> Device:
-    emulated = []
-    for config in ranked:
+    emulated: list[Device] = []
+    for config in sorted(ranked, key=_is_known_as_emulated):
+        if emulated and _is_known_as_emulated(config):
+            break
         if config not in defaults.failures:
             try:
                 device = await start_device(config.name, None, wait)
@@ -221,6 +224,10 @@ async def _first_to_start(ranked: list[BackendConfig], wait: Waiter) -> Device:
         return emulated[0]
     causes = "".join(f"\n  {defaults.failures[config]}" for config in ranked)
     raise BackendError(f"no backend starts; install one, such as kernelry-cpu{causes}")
+
+
+def _is_known_as_emulated(config: BackendConfig) -> bool:
+    return config.stated("emulated") is True
 
 
 def _follow_registry() -> None:

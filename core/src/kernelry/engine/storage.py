@@ -4,11 +4,11 @@ import gc
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
-from kernelry.errors import DisposedError, OutOfMemoryError, RecordingError
+from kernelry.errors import BackendError, DisposedError, OutOfMemoryError, RecordingError
 from kernelry.meta import Meta
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ dropped: deque[ref[Any]] = deque()
 """Owners that died. A finaliser can run on any thread at any moment, so it only appends here."""
 
 _on_drop = dropped.append
+_losses: "WeakKeyDictionary[Storage, str]" = WeakKeyDictionary()
 
 
 class Storage:
@@ -52,6 +53,8 @@ class Storage:
             return self.device.backend.download(self.buffer, meta).reshape(meta.shape)
         if isinstance(self.buffer, np.ndarray):
             return self.buffer.reshape(meta.shape).copy()
+        if self in _losses:
+            raise BackendError(f"this {meta} tensor was lost when {_losses[self]}")
         if self.buffer is None:
             raise DisposedError(
                 f"this {meta} tensor was disposed, by dispose(), by donation or at the end of "
@@ -84,17 +87,24 @@ def release_dropped() -> None:
 
 def upload(device: "Device", array: np.ndarray[Any, Any], meta: Meta) -> Storage:
     """Copy a C-contiguous array to a device."""
-    if dropped:
-        release_dropped()
-    try:
-        buffer = device.backend.upload(array)
-    except MemoryError:
-        buffer = retry_with_room(device, f"{meta}", meta.nbytes, device.backend.upload, array)
+    buffer = with_room(device, meta, meta.nbytes, device.backend.upload, array)
     return Storage(device, buffer, meta, array.nbytes)
 
 
+def with_room(
+    device: "Device", what: object, nbytes: int, action: Callable[..., Result], *arguments: Any
+) -> Result:
+    """Call `action`, which allocates `nbytes` for `what`, making room if the device is full."""
+    release_dropped()
+    try:
+        return action(*arguments)
+    except MemoryError:
+        pass  # Retried outside the handler, whose traceback holds the first try's temporaries.
+    return retry_with_room(device, what, nbytes, action, *arguments)
+
+
 def retry_with_room(
-    device: "Device", what: str, nbytes: int, action: Callable[..., Result], *arguments: Any
+    device: "Device", what: object, nbytes: int, action: Callable[..., Result], *arguments: Any
 ) -> Result:
     """After an allocation failed: free all that can be freed, and try once more."""
     gc.collect()
@@ -116,16 +126,19 @@ def storages_on(device: "Device") -> list[Storage]:
 
 
 def evacuate(device: "Device", *, rescue: bool) -> None:
-    """Release everything on a device, after copying live tensors to the host if `rescue`."""
-    try:
-        if rescue:
-            for storage in storages_on(device):
-                storage.buffer, storage.device = storage.read(storage.meta), None
-    finally:
-        for storage in storages_on(device):
-            if storage.device is device:
-                storage.buffer = storage.device = None
-        for handle, entry in live.copy().items():
-            if entry[0] is device:
-                dropped.append(handle)
-        release_dropped()
+    """Release everything on a device, after copying live tensors to the host if `rescue`.
+
+    A lost device can still be closed: what cannot be read raises when it is next used.
+    """
+    for storage in storages_on(device):
+        value = None
+        try:
+            if rescue:
+                value = storage.read(storage.meta)
+            else:
+                _losses[storage] = f"{device.label} was closed at the end of the process"
+        except Exception as error:
+            _losses[storage] = f"{device.label} was closed, since it could not be read: {error}"
+        storage.buffer, storage.device = value, None
+    dropped.extend(handle for handle, entry in live.copy().items() if entry[0] is device)
+    release_dropped()

@@ -12,6 +12,8 @@ from kernelry.errors import GradientError
 from kernelry.meta import Meta
 from kernelry.registry import registry
 
+_REMEDY = "register one with kr.register_gradient"
+
 
 class Source(NamedTuple):
     """A value that a gradient is wanted for, and its name in messages."""
@@ -38,7 +40,7 @@ class Tape:
     """The calls that depend on the watched values. Holds tensors only inside closures."""
 
     def __init__(self, tokens: Iterable[object]) -> None:
-        self.tracked = set(tokens)
+        self._tracked = set(tokens)
         self._entries: list[_Entry] = []
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -48,13 +50,17 @@ class Tape:
 
     def watches(self, tensors: Iterable[Tensor]) -> bool:
         """Whether any of these tensors depends on a watched value."""
-        return any(tensor._token in self.tracked for tensor in tensors)
+        return not self._tracked.isdisjoint([tensor._token for tensor in tensors])
+
+    def tracks(self, token: object) -> bool:
+        """Whether a value is watched, or depends on one that is."""
+        return token in self._tracked
 
     def add(self, label: str, outputs: Sequence[Tensor], pulls: Iterable[Pull]) -> None:
         """Keep those pulls that lead to watched values. `outputs` were given their tokens."""
-        wanted = [pull for pull in pulls if any(s.token in self.tracked for s in pull.sources)]
+        wanted = [pull for pull in pulls if any(self.tracks(s.token) for s in pull.sources)]
         if wanted:
-            self.tracked.update(each._token for each in outputs if each._token is not None)
+            self._tracked.update(each._token for each in outputs if each._token is not None)
             self._entries.append(_Entry(label, [(o._token, o._meta) for o in outputs], wanted))
 
     def record_call(
@@ -68,14 +74,11 @@ class Tape:
         sources = [Source(x._token, x._meta, n) for x, n in zip(inputs, names, strict=True)]
         if grad_func is None:
             for tape in tapes:
-                wanted = [source for source in sources if source.token in tape.tracked]
+                wanted = [source for source in sources if tape.tracks(source.token)]
                 tape.add(call.kernel, outputs, [_composite_pull(call, inputs, wanted)])
             return
         saved = [output._alias() for output in outputs]
-        with changed(scope=None):
-            closures = grad_func(
-                call, *call.group(inputs), tuple(saved) if call.several else saved[0]
-            )
+        closures = grad_func(call, *call.group(inputs), tuple(saved) if call.several else saved[0])
         pulls = _pulls_of(call, closures, dict(zip(call.inputs, call.group(sources), strict=True)))
         for tape in tapes:
             tape.add(call.kernel, outputs, pulls)
@@ -110,21 +113,25 @@ class Tape:
             for dy, (token, meta) in zip(given, entry.outputs, strict=True)
         ]
         for pull in entry.pulls:
-            results = pull.function(dys)
+            try:
+                results = pull.function(dys)
+            except Exception as error:
+                error.add_note(f"raised in the gradient of {entry.label}")
+                raise
             if not isinstance(results, tuple | list) or len(results) != len(pull.sources):
                 raise GradientError(
                     f"the gradient of {entry.label} must give one value for each of "
                     f"{[source.name for source in pull.sources]}, but gave {results!r:.100}"
                 )
             for source, result in zip(pull.sources, results, strict=True):
-                if result is not None and source.token in self.tracked:
+                if result is not None and self.tracks(source.token):
                     _check(entry.label, source, result)
                     self._accumulate(gradients, source.token, result)
 
     def _accumulate(
         self, gradients: dict[object, Tensor], token: object, new: Tensor | None
     ) -> None:
-        if new is not None and token in self.tracked:
+        if new is not None and self.tracks(token):
             old = gradients.get(token)
             gradients[token] = new._alias() if old is None else dispatch("Add", (old, new))
 
@@ -157,7 +164,7 @@ def recomputing_pull(function: Callable[[], Sequence[Tensor]], sources: list[Sou
 def _composite_pull(call: KernelCall, inputs: list[Tensor], sources: list[Source]) -> Pull:
     composite = registry.get_composite(call.kernel)
     if composite is None:
-        return _missing_pull(f"{call.kernel} has no gradient and no composite", sources)
+        return missing_pull(f"{call.kernel} has no gradient and no composite; {_REMEDY}", sources)
 
     def recompute() -> Sequence[Tensor]:
         result = composite(call, *call.group([tensor._alias() for tensor in inputs]))
@@ -166,12 +173,11 @@ def _composite_pull(call: KernelCall, inputs: list[Tensor], sources: list[Source
     return recomputing_pull(recompute, sources)
 
 
-def _missing_pull(problem: str, sources: list[Source]) -> Pull:
+def missing_pull(problem: str, sources: list[Source]) -> Pull:
+    """A pull that raises, should a wanted gradient turn out to lead through it."""
+
     def refuse(dys: list[Tensor | None]) -> Sequence[Any]:
-        raise GradientError(
-            f"{problem}; register one with kr.register_gradient, or cut the path with "
-            "kr.stop_gradient"
-        )
+        raise GradientError(f"{problem}, or cut the path with kr.stop_gradient")
 
     return Pull(refuse, sources)
 
@@ -210,8 +216,8 @@ def _pulls_of(call: KernelCall, closures: Any, sources: dict[str, Any]) -> list[
             pulls += [single(c, s) for c, s in zip(closure, given[0], strict=True) if c is not None]
     for name, given in unanswered.items():
         if given is not None:
-            problem = f"{call.kernel} has no gradient for its input {name!r}"
-            pulls.append(_missing_pull(problem, given if isinstance(given, list) else [given]))
+            problem = f"{call.kernel} has no gradient for its input {name!r}; {_REMEDY}"
+            pulls.append(missing_pull(problem, given if isinstance(given, list) else [given]))
     return pulls
 
 

@@ -181,6 +181,12 @@ class Tensor(Operators):
     def __reduce__(self) -> tuple[Any, ...]:
         return kernelry.asarray, (self.numpy(),)
 
+    def __copy__(self) -> "Tensor":
+        return kernelry.asarray(self, copy=True)
+
+    def __deepcopy__(self, memo: object) -> "Tensor":
+        return self.__copy__()
+
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec else repr(self)
 
@@ -201,6 +207,10 @@ class Tensor(Operators):
         """This value, safe from what later happens to this object."""
         value = self._current()
         return Tensor(value._meta, value._storage, value._token)
+
+    def _check_alive(self) -> None:
+        if self.disposed:
+            self._storage.read(self._meta)
 
     def _is_stand_in(self) -> bool:
         storage = self._storage
@@ -249,11 +259,13 @@ class Variable(Tensor):
 
     def __init__(self, value: Any, *, dtype: DTypeLike | None = None, name: str = "") -> None:
         initial = kernelry.asarray(value, dtype=dtype)._current()
+        initial._check_alive()
         recorder = get_state().recorder
-        if recorder is not None:
-            initial = recorder.real_value(initial)
-        super().__init__(initial._meta, initial._storage, object())
+        first = initial if recorder is None else recorder.real_value(initial)
+        super().__init__(first._meta, first._storage, object())
         self.name = name
+        if recorder is not None:
+            recorder.create(self, initial)
 
     def assign(self, value: Any) -> Self:
         """Take a new value of the same shape and dtype. No gradient flows through this."""
@@ -261,8 +273,7 @@ class Variable(Tensor):
             value = kernelry.asarray(value, dtype=self.dtype)
         self._check_fits(value)
         value = value._current()
-        if value.disposed:
-            value.numpy()
+        value._check_alive()
         view = get_state().variables
         if view is None:
             self._bind(value._storage, object())
@@ -272,6 +283,9 @@ class Variable(Tensor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Variable, (self.numpy(),), (None, {"name": self.name})
+
+    def __copy__(self) -> "Variable":
+        return Variable(self, name=self.name)
 
     def _current(self) -> Tensor:
         view = get_state().variables

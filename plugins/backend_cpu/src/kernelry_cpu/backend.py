@@ -1,5 +1,7 @@
 """The cpu backend: buffers are NumPy arrays that own their memory."""
 
+import contextvars
+import functools
 import os
 import platform
 from collections.abc import Callable, Sequence
@@ -10,6 +12,12 @@ import numpy as np
 import kernelry as kr
 
 Array: TypeAlias = np.ndarray[Any, Any]
+
+# NumPy keeps its error state in a context variable. Setting that to a value made once takes a
+# third of the time of `np.errstate`, which would be a fifth of a small call's.
+_scratch = contextvars.Context()
+_scratch.run(np.seterr, all="ignore")
+[(_ERROR_STATE, _IGNORE_ERRORS)] = _scratch.items()
 
 
 class CpuBackend(kr.Backend):
@@ -56,42 +64,56 @@ class CpuBackend(kr.Backend):
         return native.copy()
 
     def bind(self, kernel_func: Callable[..., Any], call: kr.KernelCall) -> Callable[..., Any]:
-        quiet = np.errstate(all="ignore")(kernel_func)
         metas = list(call.inputs.values())
-        if call.several or call.spec.data_dependent or not all(isinstance(m, tuple) for m in metas):
-            return lambda *buffers: _run_any(quiet, call, buffers)
-        shapes = [meta.shape for meta in metas]
+        if call.several or call.spec.data_dependent:
+            return functools.partial(np.errstate(all="ignore")(_run_any), kernel_func, call)
+        shapes = [meta.shape for _, meta in call.flat_inputs]
+        plain = all(isinstance(meta, tuple) for meta in metas)
         size, dtype = call.output.size, call.output.dtype
 
-        def run(*buffers: Array) -> Array:
-            arrays: Sequence[Array] = buffers
+        def run(*given: Any) -> Array:
+            arrays = buffers = given if plain else _flattened(given)
             for position, shape in enumerate(shapes):
                 if buffers[position].shape != shape:
                     arrays = list(map(np.ndarray.reshape, buffers, shapes))
                     break
-            result = quiet(call, *arrays)
-            if (
-                type(result) is np.ndarray
-                and result.base is None
-                and result.dtype is dtype
-                and result.size == size
-                and result.flags.c_contiguous
-            ):
-                return result
-            return _as_buffer(call, result, call.output, buffers)
+            token = _ERROR_STATE.set(_IGNORE_ERRORS)
+            try:
+                result = kernel_func(call, *(arrays if plain else call.group(arrays)))
+                if (
+                    type(result) is np.ndarray
+                    and result.base is None
+                    and result.dtype is dtype
+                    and result.size == size
+                    and result.flags.c_contiguous
+                ):
+                    return result
+                return _as_buffer(call, result, call.output, size, buffers)
+            finally:
+                _ERROR_STATE.reset(token)
 
         return run
 
 
-def _run_any(kernel_func: Callable[..., Any], call: kr.KernelCall, given: Sequence[Any]) -> Any:
-    buffers = [
-        b for each in given if each is not None for b in (each if type(each) is list else [each])
-    ]
+def _flattened(given: Sequence[Any]) -> Sequence[Array]:
+    buffers = []
+    for each in given:
+        if type(each) is list:
+            buffers += each
+        elif each is not None:
+            buffers.append(each)
+    return buffers
+
+
+def _run_any(kernel_func: Callable[..., Any], call: kr.KernelCall, *given: Any) -> Any:
+    buffers = list(_flattened(given))
     arrays = [b.reshape(meta.shape) for b, (_, meta) in zip(buffers, call.flat_inputs, strict=True)]
     returned = kernel_func(call, *call.group(arrays))
     results = returned if call.several else [returned]
-    if len(results) != len(call.outputs):
-        raise kr.BackendError(f"{call} has {len(call.outputs)} outputs, not {len(results)}")
+    if not isinstance(results, tuple | list) or len(results) != len(call.outputs):
+        raise kr.BackendError(
+            f"{call} has {len(call.outputs)} outputs, but its kernel returned {results!r:.100}"
+        )
     outputs: list[Any] = []
     for result, meta in zip(results, call.outputs, strict=True):
         if call.spec.data_dependent:
@@ -99,25 +121,27 @@ def _run_any(kernel_func: Callable[..., Any], call: kr.KernelCall, given: Sequen
                 result.shape if isinstance(result, kr.Sized) else np.shape(result), meta.dtype
             )
             result = result.buffer if isinstance(result, kr.Sized) else result
-        buffers.append(_as_buffer(call, result, meta, buffers))
+        buffers.append(_as_buffer(call, result, meta, meta.size, buffers))
         outputs.append(
             kr.Sized(buffers[-1], meta.shape) if call.spec.data_dependent else buffers[-1]
         )
     return tuple(outputs) if call.several else outputs[0]
 
 
-def _as_buffer(call: kr.KernelCall, result: Any, meta: kr.Meta, others: Sequence[Array]) -> Array:
+def _as_buffer(
+    call: kr.KernelCall, result: Any, meta: kr.Meta, size: int, others: Sequence[Array]
+) -> Array:
     """One of `others` if the result is all of it; else an array that shares no memory."""
-    if result is None or np.size(result) != meta.size:
-        given = "None" if result is None else f"the shape {list(np.shape(result))}"
+    array = None if result is None else np.asarray(result, meta.dtype, "C")
+    if array is None or array.size != size:
+        given = "None" if array is None else f"the shape {list(array.shape)}"
         raise kr.BackendError(f"the kernel for {call} returned {given}, but its spec says {meta}")
-    with np.errstate(all="ignore"):
-        array = np.asarray(result, meta.dtype, order="C")
     owner = array.base
     if owner is None:
         return array
+    # NumPy makes the array that owns the memory the base of every view, however derived.
     for other in others:
-        if np.may_share_memory(array, other):
-            return other if (other.size, other.dtype) == (array.size, array.dtype) else array.copy()
-    whole = isinstance(owner, np.ndarray) and owner.nbytes == array.nbytes
+        if owner is other or owner is other.base:
+            return other if other.size == size and other.dtype == meta.dtype else array.copy()
+    whole = type(owner) is np.ndarray and owner.base is None and owner.nbytes == array.nbytes
     return array if whole and array.flags.writeable else array.copy()

@@ -16,7 +16,7 @@ def batch_matmul(call: kr.KernelCall, a: Array, b: Array) -> Array:
         b = b.swapaxes(-1, -2)
     if call.attrs["transpose_a"]:
         a = a.swapaxes(-1, -2)
-    elif b.ndim == 2:
+    elif b.ndim == 2 and a.ndim > 2:
         # One tall product is faster than one per matrix of the batch.
         a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     return np.asarray(a @ b).reshape(call.output.shape)

@@ -21,7 +21,7 @@ def working_dtype(dtype: DType) -> DType:
 
 def widen(x: Array) -> Array:
     """The array in its working dtype, so that a result is rounded only once."""
-    return x.astype(working_dtype(x.dtype), copy=False)
+    return x if x.itemsize >= 4 else x.astype(working_dtype(x.dtype), copy=False)
 
 
 def running_dtype(dtype: DType, terms: int) -> DType:

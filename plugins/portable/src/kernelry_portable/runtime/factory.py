@@ -6,12 +6,16 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import kernelry as kr
 from kernelry_portable.runtime.backend import ShaderBackend
 
 _OPTIONS: dict[str, Any] = {"device": None, "limits": "device", "memory_limit": None}
+
+# What Linux's GPU drivers put in /dev: Mesa's, NVIDIA's, ROCm's, WSL's and those of phone chips.
+_GPU_FILES = ("dri", "nvidia", "nvgpu", "nvhost", "kfd", "dxg", "mali", "kgsl", "galcore", "pvr")
 
 # For each driver library, the process that first used it.
 _first_users: dict[str, int] = {}
@@ -42,6 +46,16 @@ class ShaderFactory:
     library: str
     advice: Mapping[str, str] = field(repr=False)
     switches: Mapping[str, bool] = field(default_factory=dict)
+
+    @property
+    def emulated(self) -> bool:
+        """Whether any driver here must run in software, since the system shows no GPU at all."""
+        if sys.platform != "linux":
+            return False
+        try:
+            return not any(each.name.startswith(_GPU_FILES) for each in Path("/dev").iterdir())
+        except OSError:
+            return False
 
     def __call__(self, **options: Any) -> ShaderBackend:
         from kernelry_portable.runtime.probe import check_driver  # Slow to import.

@@ -18,11 +18,10 @@ def simplify(recorder: Recorder, outputs: Sequence[int]) -> tuple[list[Step], li
     seen: dict[Hashable, Step] = {}
     steps = []
     for original in _needed(recorder.steps, outputs):
-        plan = recorder.plans[original]
         inputs = tuple(renamed.get(value, value) for value in original.inputs)
         step = dataclasses.replace(original, inputs=inputs)
-        recorder.plans[step] = plan
-        first = seen.setdefault((plan, inputs, recorder.rounds[original]), step)
+        recorder.circumstances[step] = recorder.circumstances[original]
+        first = seen.setdefault((recorder.circumstances[step], inputs), step)
         if first is not step:
             renamed.update(zip(step.outputs, first.outputs, strict=True))
         elif not _fold(recorder, step):
@@ -44,7 +43,7 @@ def _needed(steps: Sequence[Step], outputs: Sequence[int]) -> list[Step]:
 
 def _fold(recorder: Recorder, step: Step) -> bool:
     """Run a step of constants now, unless its result is larger than they are."""
-    plan, known = recorder.plans[step], recorder.captured
+    plan, known = recorder.circumstances[step].plan, recorder.captured
     if plan is None or not step.inputs or any(value not in known for value in step.inputs):
         return False
     given = sum(recorder.metas[value].size for value in step.inputs)

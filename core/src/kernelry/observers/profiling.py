@@ -1,13 +1,11 @@
 """Measuring kernels and stretches of code."""
 
 import contextlib
-import json
 import os
 import threading
 import time as clock
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from kernelry.backend import Span, Timer
@@ -66,10 +64,12 @@ class Profile:
             name = f"{event.composite} > {event.kernel}" if event.composite else event.kernel
             shapes = " ".join(map(str, event.inputs[:4])) + " ..." * (len(event.inputs) > 4)
             groups.setdefault((name, event.backend, event.implementation, shapes), []).append(event)
-        rows = [("kernel", "backend", "implementation", "inputs", "calls", "bytes", "device ms")]
+        rows: list[tuple[str, ...]] = [
+            ("kernel", "backend", "implementation", "inputs", "calls", "bytes", "device ms")
+        ]
         for key, events in sorted(groups.items(), key=lambda item: -_seconds(item[1])):
             moved = sum(event.bytes_read + event.bytes_written for event in events)
-            rows.append((*key, str(len(events)), f"{moved:,}", f"{_seconds(events) * 1e3:.3f}"))  # type: ignore[arg-type]
+            rows.append((*key, str(len(events)), f"{moved:,}", f"{_seconds(events) * 1e3:.3f}"))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join(f"{cell:{'<>'[n > 3]}{widths[n]}}" for n, cell in enumerate(row))
@@ -80,6 +80,9 @@ class Profile:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace, which Perfetto opens: a track a backend, kernels end to end."""
+        import json
+        from pathlib import Path  # These two would be a tenth of `import kernelry`.
+
         tracks = {name: n for n, name in enumerate(dict.fromkeys(e.backend for e in self.kernels))}
         events: list[dict[str, Any]] = [
             {"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": name}}

@@ -1,24 +1,26 @@
 """`kr.jit`: record a function's kernel calls once, and have the backend replay them."""
 
 import functools
+import sys
 import threading
 import types
-import warnings
+import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from kernelry import trees
-from kernelry.engine.context import changed, get_state
+from kernelry.engine.context import changed, get_state, warn
 from kernelry.engine.conversion import asarray
 from kernelry.engine.device import Device
 from kernelry.engine.recorder import Recorder, UnknownShapeError
-from kernelry.engine.replay import Replay
 from kernelry.engine.selection import active_device, fallback_policy
-from kernelry.engine.simplification import simplify
 from kernelry.engine.tensor import Tensor, Variable
 from kernelry.errors import RecordingError, RecordingWarning
+from kernelry.recording.replay import Replay
+from kernelry.recording.simplification import simplify
 from kernelry.registry import registry
 
 Parameters = ParamSpec("Parameters")
@@ -57,16 +59,35 @@ class _Jitted:
         self._function = function
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._recordings: dict[Hashable, _Recording | None] = {}
+        self._made: set[Hashable] = set()
         self._version = -1
-        self._count = 0
+        self._counts: Counter[str] = Counter()
         self._lock = threading.RLock()
+        self._of_instances: dict[int, _Jitted] = {}
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        """As a method: recordings of its own for each instance, which go when the instance does."""
+        if instance is None:
+            return self
+        if not hasattr(instance, "__weakref__"):
+            return types.MethodType(self, instance)
+        key, function = id(instance), self._function
+        if key not in self._of_instances:
+            weak = weakref.ref(instance, lambda _: self._of_instances.pop(key, None))
+            bound = functools.wraps(function)(lambda *args, **rest: function(weak(), *args, **rest))
+            self._of_instances[key] = _Jitted(bound)
+        jitted = self._of_instances[key]
+        method = functools.wraps(function)(lambda _, /, *args, **rest: jitted(*args, **rest))
+        return types.MethodType(method, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickle as a function does, by name; or as the function that `jit` was called on."""
+        module = sys.modules.get(getattr(self._function, "__module__", ""))
+        return self._name if getattr(module, self._name, None) is self else (jit, (self._function,))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = get_state()
-        if state.tapes or state.recorder or state.debugging:
+        if state.tapes or state.variables or state.debugging:
             return self._function(*args, **kwargs)
         device = active_device()
         leaves, structure = trees.flatten((args, kwargs))
@@ -94,13 +115,14 @@ class _Jitted:
                 return self._recordings[key]
             if self._version != registry.version:
                 self._recordings.clear()
+                self._made.clear()
                 self._version = registry.version
             if len(self._recordings) >= MAX_RECORDINGS:
                 del self._recordings[next(iter(self._recordings))]
-            self._count += 1
-            if self._count == RECORDINGS_BEFORE_WARNING:
+            self._counts[device.label] += 1
+            if self._counts[device.label] == RECORDINGS_BEFORE_WARNING:
                 self._warn(
-                    f"has been recorded {self._count} times. Each new shape or Python value "
+                    f"has been recorded {RECORDINGS_BEFORE_WARNING} times. Each new shape or Python value "
                     "records it again; pass what changes as a 0-d tensor, and keep shapes fixed"
                 )
             try:
@@ -108,11 +130,16 @@ class _Jitted:
             except UnknownShapeError as error:
                 self._warn(f"runs unrecorded: {error}")
                 recording = None
-            self._recordings[key] = recording
+            # Variables made on the first call alone are lasting state, which the next recording
+            # reads. Only those that are made again are the function's own temporaries.
+            if recording is not None and recording.made_variables and key not in self._made:
+                self._made.add(key)
+            else:
+                self._recordings[key] = recording
             return recording
 
     def _warn(self, message: str) -> None:
-        warnings.warn(f"the jitted {self._name} {message}", RecordingWarning, stacklevel=4)
+        warn(f"the jitted {self._name} {message}", RecordingWarning)
 
 
 class _Recording:
@@ -137,7 +164,7 @@ class _Recording:
             for n, x in stand_ins.items()
             if not x.disposed and recorder.value_of(x) != self._arguments[n]
         ]
-        self._assigned = list(recorder.written)
+        self._assigned, self.made_variables = list(recorder.written), recorder.made_variables
         results = [
             *(returned[place] for place in self._places),
             *(stand_ins[n] for n in self._changed),

@@ -10,6 +10,7 @@ from kernelry.dtypes import kind_of
 from kernelry.engine.context import changed, get_state, user_line
 from kernelry.engine.device import Device
 from kernelry.engine.resolution import Plan
+from kernelry.engine.scopes import Scope
 from kernelry.engine.storage import release_dropped, storages_on
 from kernelry.engine.tensor import Tensor
 from kernelry.errors import DebugError, IndexingError
@@ -47,12 +48,16 @@ class _Debugger:
         had_nan = any(_first_nan(tensor) is not None for tensor in inputs)
         unowned = _unowned_buffers(plan.device)
         # A composite may mask a NaN or an index of its own making, so it is judged as a whole.
-        with changed(observers=tuple(each for each in get_state().observers if each is not self)):
+        others, made = tuple(each for each in get_state().observers if each is not self), Scope()
+        with changed(observers=others, scope=made):
             outputs = run()
         leaked = _unowned_buffers(plan.device) - unowned
+        if plan.run is not None:
+            known = {tensor._storage for tensor in (*inputs, *outputs)}
+            leaked += len({x._storage for x in made.tensors.values() if not x.disposed} - known)
         if leaked > 0:
             raise DebugError(
-                f"{plan.call} leaked {leaked} buffers on {plan.device.label}, "
+                f"{plan.call} leaked {leaked} buffer{'s' * (leaked > 1)} on {plan.device.label}, "
                 f"called from {user_line()}"
             )
         for output in [] if had_nan else outputs:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelry.engine.context import get_state
+from kernelry.engine.context import changed, get_state
 from kernelry.engine.device import Device
 from kernelry.engine.execution import adopt_buffers, copied, execute, is_sole_holder
-from kernelry.engine.recorder import Recorder
+from kernelry.engine.recorder import Circumstances, Recorder
 from kernelry.engine.resolution import Plan
-from kernelry.engine.storage import release_dropped, release_with, retry_with_room
+from kernelry.engine.storage import release_with, with_room
 from kernelry.engine.tensor import Tensor
 from kernelry.meta import Meta
 from kernelry.record import Program, Record, Step
@@ -56,14 +56,12 @@ class Replay:
         self._last_use = {value: n for n, step in enumerate(steps) for value in step.inputs}
         self._last_use.update(dict.fromkeys(outputs, len(steps)))
         self._stages: list[_Stage] = []
-        stretches = itertools.groupby(enumerate(steps), lambda pair: _is_compilable(pair[1]))
+        stretches = itertools.groupby(enumerate(steps), lambda pair: self._is_compilable(pair[1]))
         for compilable, stretch in stretches:
             numbered = list(stretch)
             if not (compilable and self._add_compiled(numbered)):
                 for position, step in numbered:
-                    plan = recorder.plans[step]
-                    assert plan is not None
-                    self._add_step(position, step, plan)
+                    self._add_step(position, step, recorder.circumstances[step])
 
     def __call__(self, inputs: Mapping[int, Tensor]) -> list[Tensor]:
         values = {**self._captured, **inputs}
@@ -73,10 +71,19 @@ class Replay:
                 del values[value]
         return [values[value]._alias() for value in self._outputs]
 
-    def _add_step(self, position: int, step: Step, plan: Plan) -> None:
+    def _is_compilable(self, step: Step) -> bool:
+        here = step.call.backend is self._device.backend
+        return here and step.run is not None and not step.call.spec.data_dependent
+
+    def _add_step(self, position: int, step: Step, circumstances: Circumstances) -> None:
+        plan = circumstances.plan
+        assert plan is not None
         donated = [value for value, _ in step.donations]
         donate = all(v in self._owned and self._last_use[v] == position for v in donated)
-        run = functools.partial(execute, plan, donate=donate)
+        if plan.run is None:
+            run = functools.partial(_fall_back, plan, circumstances.fallback)
+        else:
+            run = functools.partial(execute, plan, donate=donate)
         self._add_stage(run, step.inputs, step.outputs, position)
 
     def _add_stage(self, run: Any, inputs: Sequence[int], outputs: Sequence[int], end: int) -> None:
@@ -150,6 +157,7 @@ class _Compiled:
     def __init__(self, device: Device, program: Program, record: Record) -> None:
         self._device, self._program = device, program
         self._metas = [record.metas[value] for value in record.outputs]
+        self._bytes = sum(meta.nbytes for meta in self._metas)
         self._donated = [n for n, value in enumerate(record.inputs) if value in record.donated]
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
@@ -160,7 +168,6 @@ class _Compiled:
 
     def _run(self, inputs: list[Tensor]) -> list[Tensor]:
         device = self._device
-        release_dropped()
         storages = [
             x._storage if x._storage.device is device else x._storage_on(device) for x in inputs
         ]
@@ -169,13 +176,11 @@ class _Compiled:
             if not is_sole_holder(storages[slot], storages[slot : slot + 1]):
                 storages[slot] = copied(device, storages[slot], inputs[slot]._meta)
         buffers = [storage.buffer for storage in storages]
-        try:
-            results = self._program(buffers)
-        except MemoryError:
-            needed = sum(meta.nbytes for meta in self._metas)
-            results = retry_with_room(device, "a jitted function", needed, self._program, buffers)
+        results = with_room(device, "a jitted function", self._bytes, self._program, buffers)
         return adopt_buffers(device, results, self._metas, storages)
 
 
-def _is_compilable(step: Step) -> bool:
-    return step.run is not None and not step.call.spec.data_dependent
+def _fall_back(plan: Plan, policy: str | None, inputs: list[Tensor]) -> list[Tensor]:
+    """Run a step on the host, under the policy that the function may itself have set."""
+    with changed(fallback=policy or get_state().fallback):
+        return execute(plan, inputs)

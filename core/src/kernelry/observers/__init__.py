@@ -1,0 +1,1 @@
+"""Tools that watch each kernel as it runs: `kr.profile`, `kr.time` and `kr.debug`."""

@@ -1,0 +1,1 @@
+"""`kr.jit`: keeps what the engine recorded, simplifies it and replays it."""
