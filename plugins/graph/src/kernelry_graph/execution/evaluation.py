@@ -111,7 +111,7 @@ def evaluate(step: Step, values: Mapping[Key, Value], device: Device | None) -> 
         if role is Role.SHAPE:
             arguments[index] = kr.Meta(tuple(arguments[index].shape), arguments[index].dtype)
     on_host = not any(isinstance(argument, kr.Tensor) for argument in arguments)
-    with blaming(step.type, step.name):
+    with blaming(step.type, step.name), np.errstate(all="ignore"):
         if binding.mapping.forwards:
             results = binding.apply(arguments, device.narrow if device else unchanged)
         elif device is None or (on_host and not binding.mapping.random):

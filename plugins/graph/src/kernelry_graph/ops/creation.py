@@ -30,14 +30,12 @@ def empty(shape: Array, *, dtype: DType) -> Tensor:
 
 
 @ops.register("Range", "const Tidx, const Tidx, const Tidx -> Tidx")
-def count_up(start: Array, stop: Array, step: Array) -> Array:
-    require(
-        step != 0 and (stop - start) * np.sign(step) >= 0, f"{step} doesn't lead {start} to {stop}"
-    )
+def count_up(*bounds: Array) -> Array:
+    start, stop, step = (each.reshape(()) for each in bounds)
+    leads = step > 0 if start < stop else step < 0 if start > stop else step != 0
+    require(leads, f"steps of {step} don't lead from {start} to {stop}")
     if start.dtype.kind == "f":  # The count is rounded in the op's own precision.
-        count = math.ceil(
-            (stop - start).item() / step.item() if start.itemsize > 4 else (stop - start) / step
-        )
+        count = math.ceil((stop - start) / step)
     else:
         count = -((start.item() - stop.item()) // step.item())
     limits.checked_size([count], start.itemsize)

@@ -28,7 +28,10 @@ def _scale(old: int, new: int, align_corners: bool) -> np.float32:
 
 def _new_sizes(images: Tensor, size: Array) -> list[tuple[int, int, int]]:
     """Each spatial axis with its old and its new size."""
-    require(images.ndim == 4 and images.size, f"expected images of 4 axes, got {images.shape}")
+    require(
+        images.ndim == 4 and all(images.shape[1:3]),
+        f"expected images of 4 axes, got {images.shape}",
+    )
     require(size.shape == (2,) and size.min() > 0, f"expected a height and a width, got {size}")
     limits.checked_size(integers(size), 1)
     return list(zip((1, 2), images.shape[1:3], integers(size), strict=True))

@@ -16,7 +16,7 @@ _REDUCES = "T, const Tidx -> T"
 
 def _plain(kernel: str) -> Callable[..., Tensor]:
     def compute(x: Tensor, axes: Array, *, keep_dims: bool = False) -> Tensor:
-        return run(kernel, x, axis=integers(axes), keep_dims=keep_dims)
+        return run(kernel, x, axis=integers(axes.ravel()), keep_dims=keep_dims)
 
     return compute
 
@@ -24,7 +24,7 @@ def _plain(kernel: str) -> Callable[..., Tensor]:
 def _extremum(kernel: str, attribute: str, sign: int) -> Callable[..., Tensor]:
     def compute(x: Tensor, axes: Array, *, keep_dims: bool = False) -> Tensor:
         if x.size:
-            return run(kernel, x, keep_dims=keep_dims, **{attribute: integers(axes)})
+            return run(kernel, x, keep_dims=keep_dims, **{attribute: integers(axes.ravel())})
         # TensorFlow gives the extremum of nothing the value that any element would replace.
         shape = _plain("Sum")(x, axes, keep_dims=keep_dims).shape
         ends = (np.iinfo(x.dtype).max, np.iinfo(x.dtype).min) if is_integer(x) else None
@@ -62,16 +62,16 @@ ops.register("Min", _REDUCES)(_extremum("Min", "axis", -1))
 def mean(x: Tensor, axes: Array, *, keep_dims: bool = False) -> Tensor:
     """The mean of integers is an integer, rounded towards zero."""
     if not is_integer(x):
-        return run("Mean", x, axis=integers(axes), keep_dims=keep_dims)
+        return run("Mean", x, axis=integers(axes.ravel()), keep_dims=keep_dims)
     wide = kr.astype(x, kr.int32) if x.dtype.itemsize < 4 else x
-    total = run("Sum", wide, axis=integers(axes), keep_dims=keep_dims)
+    total = run("Sum", wide, axis=integers(axes.ravel()), keep_dims=keep_dims)
     return divide(total, kr.full((), max(x.size // max(total.size, 1), 1), dtype=total.dtype))
 
 
 @ops.register("EuclideanNorm", _REDUCES)
 def norm(x: Tensor, axes: Array, *, keep_dims: bool = False) -> Tensor:
     squares = kr.square(kr.abs(x))
-    return kr.sqrt(run("Sum", squares, axis=integers(axes), keep_dims=keep_dims))
+    return kr.sqrt(run("Sum", squares, axis=integers(axes.ravel()), keep_dims=keep_dims))
 
 
 @ops.register("L2Loss", "T -> T")
