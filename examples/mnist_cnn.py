@@ -46,12 +46,11 @@ def train(images: np.ndarray, labels: np.ndarray, epochs: int, seed: int) -> lis
 
     @kr.jit
     def step(images: kr.Tensor, targets: kr.Tensor, rate: kr.Tensor) -> kr.Tensor:
-        loss: kr.Tensor
         loss, gradients = kr.value_and_grad(mean_loss)(parameters, images, targets)
         for parameter, velocity, gradient in zip(parameters, velocities, gradients, strict=True):
             velocity.assign(MOMENTUM * velocity + gradient)
             parameter.assign(parameter - rate * velocity)
-        return loss
+        return kr.asarray(loss)
 
     targets = np.eye(10, dtype=np.float32)[labels]
     steps = len(images) // BATCH_SIZE

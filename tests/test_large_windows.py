@@ -6,6 +6,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import kernelry as kr
 
+# The same map kernels run on every device, and these two have the tightest budget for loops.
+under_a_loop_budget = pytest.mark.parametrize("backend", ["cpu", "webgl", "opengl"], indirect=True)
+
 
 def normal(*shape):
     return np.random.default_rng(0).normal(size=shape).astype(np.float32)
@@ -35,6 +38,7 @@ def test_a_large_depthwise_convolution_and_its_filter_gradient(backend):
     np.testing.assert_allclose(pullback(kr.asarray(dy))[0].numpy(), expected, atol=1e-2)
 
 
+@under_a_loop_budget
 def test_a_filter_gradient_sums_more_pixels_than_a_loop_may(backend):
     x = normal(1, 2, 100_000, 1)
     inputs = [kr.asarray(x), kr.asarray(x)]
@@ -42,6 +46,7 @@ def test_a_filter_gradient_sums_more_pixels_than_a_loop_may(backend):
     assert result.numpy().item() == pytest.approx(np.sum(x.astype(np.float64) ** 2), rel=1e-5)
 
 
+@under_a_loop_budget
 def test_a_global_pooling_covers_more_pixels_than_a_loop_may(backend):
     x = normal(1, 400, 500, 2) + 1
     result = kr.avg_pool(kr.asarray(x), (400, 500)).numpy().ravel()
