@@ -128,8 +128,9 @@ def test_a_file_without_a_case_fails_the_run(written):
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\n \n\n").encode(),
         TEXT.replace('"root"', '"ro\u2028ot"').encode(),
+        TEXT.replace("2]", "2.0]").encode(),
     ],
-    ids=["bom", "utf-16", "crlf", "blank lines", "line separator in a string"],
+    ids=["bom", "utf-16", "crlf", "blank lines", "line separator in a string", "2.0"],
 )
 def test_the_way_that_a_file_was_saved_makes_no_difference(tmp_path, content):
     (tmp_path / "cases.jsonl").write_bytes(content)

@@ -114,6 +114,21 @@ def test_a_passing_run_exits_with_zero():
     assert in_this_process("conform cpu --kernel Sqrt --quick --no-isolate").exit_code == 0
 
 
+def test_an_interrupted_run_reports_what_it_did_and_fails(tmp_path):
+    def interrupt(call, x):
+        raise KeyboardInterrupt
+
+    registration = kr.register_kernel("Sin", "cpu", interrupt, override=True)
+    options = f"--no-isolate --quick --json {shlex.quote(str(tmp_path / 'r.json'))}"
+    try:
+        result = in_this_process(f"conform cpu --kernel Cos --kernel Sin --kernel Tan {options}")
+    finally:
+        registration.remove()
+    report = json.loads((tmp_path / "r.json").read_text())["backends"]["cpu"]
+    assert result.exit_code == 1
+    assert (list(report["kernels"]), report["problem"]) == (["Cos"], "the run was interrupted")
+
+
 def test_a_corrected_case_is_announced(shared):
     file = shlex.quote(str(shared / "corpus" / "kernels" / "DenseBincount.jsonl"))
     result = in_this_process(f"conform cpu --no-isolate --cases {file}")

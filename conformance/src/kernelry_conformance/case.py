@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import kernelry as kr
 from kernelry_conformance.comparison import VALUES, Tolerances
 from kernelry_conformance.draws import Array
 
@@ -87,6 +88,11 @@ class Case:
     gradients: Gradients | None = None
     oracle: str | None = None
     erratum: str = ""
+
+    @property
+    def metas(self) -> Inputs[kr.Meta]:
+        """The inputs' shapes and dtypes."""
+        return self.inputs.map(lambda _, array: kr.Meta(array.shape, array.dtype))
 
     def __str__(self) -> str:
         inputs = [

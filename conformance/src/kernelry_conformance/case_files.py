@@ -57,7 +57,7 @@ def _read_file(file: Path) -> Iterator[RecordedCase]:
         if not (line := line.strip().lstrip("\ufeff")):
             continue
         try:
-            record = json.loads(line)
+            record = json.loads(line, parse_float=_parse_float)
             if not isinstance(record, dict):
                 raise ValueError(f"expected one JSON object a line, got {_brief(record)}")
             if "kind" not in record:
@@ -84,6 +84,13 @@ def _read_text(file: Path) -> str:
         raise CaseFileError(
             f"{file} is not text in UTF-8 (byte {error.start}); save it as UTF-8"
         ) from None
+
+
+def _parse_float(text: str) -> float:
+    """JSON has one kind of number, so a size or an axis may have been written as `2.0`."""
+    number = float(text)
+    is_whole = number.is_integer() and abs(number) < 2**53 and repr(number) != "-0.0"
+    return int(number) if is_whole else number
 
 
 def _case(record: dict[str, Any]) -> Case:

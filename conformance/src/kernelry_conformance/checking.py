@@ -6,7 +6,8 @@ import gc
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,14 @@ def _judge(backend: kr.Backend, case: Case, fallback_fails: bool) -> Outcome:
     strict = fallback_fails and not foreign
     if status == "unsupported" or (strict and status == "fallback"):
         return Outcome("failed" if fallback_fails else status, detail, foreign)
-    _without_leaks(backend, lambda: _check_call(backend, case, "error" if strict else "allow"))
+    with kr.fallback("error" if strict else "allow"):
+        _without_leaks(backend, partial(_check_outputs, backend, case, case.outputs))
+        if case.gradients:
+            try:
+                _check_gradients(case, case.gradients)
+            except kr.KernelryError as error:
+                error.add_note("while taking gradients; the values were right")
+                raise
     return Outcome(status, detail, foreign)
 
 
@@ -60,7 +68,7 @@ def _ask_oracle(case: Case) -> Case:
     try:
         with kr.use_backend(case.oracle):
             outputs = [output.numpy() for output in _run(case, _upload(case.inputs))]
-    except _REFUSALS:
+    except kr.KernelryError:
         return case
     except Exception as error:
         error.add_note(f"on {case.oracle}")
@@ -89,39 +97,32 @@ def _run(case: Case, tensors: Inputs[kr.Tensor]) -> tuple[kr.Tensor, ...]:
 
 def _resolve(case: Case) -> tuple[Status, str]:
     with kr.fallback("allow"):
-        explanation = kr.explain(case.kernel, _upload(case.inputs).tree, case.attrs)
+        explanation = kr.explain(case.kernel, case.metas.tree, case.attrs)
     status = explanation.kind
     return status, str(explanation) if status in ("fallback", "unsupported") else ""
 
 
 def _check_refusal(case: Case) -> None:
+    refusals = kr.KernelryError if case.oracle else _REFUSALS
     try:
         with kr.fallback("allow"):
             outputs = [output.numpy() for output in _run(case, _upload(case.inputs))]
-    except _REFUSALS:
+    except refusals:
         return
     results = ", ".join(f"{output.dtype}{list(output.shape)}" for output in outputs)
     raise MismatchError(f"the call must be refused, but it gave {results}")
 
 
-def _check_call(backend: kr.Backend, case: Case, policy: Literal["error", "allow"]) -> None:
-    expected = case.outputs or []
-    with kr.fallback(policy):
-        tensors = _upload(case.inputs)
-        _poison_recent_memory(backend, expected)
-        outputs = _run(case, tensors)
-        if len(outputs) != len(expected):
-            raise MismatchError(f"got {len(outputs)} outputs, expected {len(expected)}")
-        for place, (output, array) in enumerate(zip(outputs, expected, strict=True)):
-            what = f"output {place}" if len(outputs) > 1 else "the output"
-            compare(what, output.numpy(), array, case.tolerances)
-        _check_unchanged(case, tensors)
-        if case.gradients:
-            try:
-                _check_gradients(case, case.gradients, tensors)
-            except kr.KernelryError as error:
-                error.add_note("while taking gradients; the values were right")
-                raise
+def _check_outputs(backend: kr.Backend, case: Case, expected: Sequence[Array]) -> None:
+    tensors = _upload(case.inputs)
+    _poison_recent_memory(backend, expected)
+    outputs = _run(case, tensors)
+    if len(outputs) != len(expected):
+        raise MismatchError(f"got {len(outputs)} outputs, expected {len(expected)}")
+    for place, (output, array) in enumerate(zip(outputs, expected, strict=True)):
+        what = f"output {place}" if len(outputs) > 1 else "the output"
+        compare(what, output.numpy(), array, case.tolerances)
+    _check_unchanged(case, tensors)
 
 
 def _poison_recent_memory(backend: kr.Backend, outputs: Sequence[Array]) -> None:
@@ -143,8 +144,8 @@ def _check_unchanged(case: Case, tensors: Inputs[kr.Tensor]) -> None:
         compare(f"the input {label}, after the call,", tensor.numpy(), originals[label], EXACT)
 
 
-def _check_gradients(case: Case, gradients: Gradients, tensors: Inputs[kr.Tensor]) -> None:
-    labels = list(gradients.first)
+def _check_gradients(case: Case, gradients: Gradients) -> None:
+    tensors, labels = _upload(case.inputs), list(gradients.first)
     places = [place for place, dy in enumerate(gradients.dy) if is_inexact(dy)]
 
     def forward(*primals: kr.Tensor) -> tuple[kr.Tensor, ...]:

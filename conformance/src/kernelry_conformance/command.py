@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -64,6 +63,7 @@ def conform(
     from kernelry_conformance.page import render_page
     from kernelry_conformance.plan import Plan
     from kernelry_conformance.progress import run_with_progress
+    from kernelry_conformance.runner import empty_report
     from kernelry_conformance.settings import Settings, parse_options
     from kernelry_conformance.summary import summarise
 
@@ -82,22 +82,26 @@ def conform(
         timeout=timeout,
     )
     plan = Plan(settings)
-    for file in (json_file, html_file):
-        # A path that cannot be written should not cost a whole run.
-        _write(file, lambda: "")
-    report = run_with_progress(plan, backends)
-    _write(json_file, lambda: json.dumps(report.as_json(), indent=1) + "\n")
-    _write(html_file, lambda: render_page(report))
+    report = empty_report(plan, backends)
+    for file in filter(None, (json_file, html_file)):
+        _require_writable(file)
+    run_with_progress(plan, report)
     typer.echo(summarise(report))
+    if json_file:
+        json_file.write_text(json.dumps(report.as_json(), indent=1) + "\n", encoding="utf-8")
+    if html_file:
+        html_file.write_text(render_page(report), encoding="utf-8", errors="backslashreplace")
     if not report.passed:
         raise typer.Exit(1)
 
 
-def _write(file: Path | None, content: Callable[[], str]) -> None:
-    if file is None:
-        return
+def _require_writable(file: Path) -> None:
+    """Fail now rather than after a long run, and leave any earlier report as it is."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(content(), encoding="utf-8", errors="backslashreplace")
+        existed = file.exists()
+        file.open("a").close()
+        if not existed:
+            file.unlink()
     except OSError as error:
         raise kr.InvalidArgumentError(f"cannot write {file}: {error.strerror}") from None

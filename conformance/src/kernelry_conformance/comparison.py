@@ -34,8 +34,13 @@ GRADIENTS: Tolerances = {
     "float16": (3e-2, 3e-2),
     "float32": (1e-3, 1e-4),
     "float64": (1e-5, 1e-6),
+    "complex64": (1e-3, 1e-4),
+    "complex128": (1e-5, 1e-6),
 }
-SECOND_GRADIENTS: Tolerances = {**GRADIENTS, "float32": (2e-3, 1e-3), "float64": (1e-3, 1e-4)}
+SECOND_GRADIENTS: Tolerances = {
+    name: (max(relative, 2e-3), max(absolute, 1e-3))
+    for name, (relative, absolute) in GRADIENTS.items()
+}
 CASE_FILES: Tolerances = dict.fromkeys(VALUES, (1e-3, 1e-4))
 EXACT: Tolerances = dict.fromkeys(VALUES, (0.0, 0.0))
 

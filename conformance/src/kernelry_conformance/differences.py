@@ -1,6 +1,7 @@
 """Expected gradients, from finite differences of the float64 reference.
 
-An element where the reference has a kink or a jump has no derivative, and is left unchecked.
+An element where the reference has a kink or a jump has no derivative, and is left unchecked. The
+gradient for a complex `z = x + iy` is `dL/dx + i dL/dy`.
 """
 
 from __future__ import annotations
@@ -22,6 +23,11 @@ _SECOND_STEP = 2e-4
 # Each element costs several calls of the reference, so large inputs are sampled.
 _FIRST_ELEMENTS = 96
 _SECOND_ELEMENTS = 12
+
+
+def is_inexact(array: Array) -> bool:
+    """Whether an array is of real or complex floats, and so has a gradient."""
+    return kind_of(array.dtype) in "fc"
 
 
 @dataclass(frozen=True)
@@ -71,15 +77,16 @@ class Differences:
                 output,
             )
             for place, output in enumerate(self.outputs)
-            if kind_of(output.dtype) == "f"
+            if is_inexact(output)
         }
         second = self._by_element(curvatures, _SECOND_ELEMENTS)
         return replace(gradients, directions=directions, second=second, second_dy=second_dy)
 
     def _weights(self, like: Array) -> Array:
-        if kind_of(like.dtype) != "f":
+        if not is_inexact(like):
             return np.zeros_like(like)
-        signs = self.random.choice([-1, 1], like.shape)
+        choices = [1 + 1j, 1 - 1j, -1, 1j] if kind_of(like.dtype) == "c" else [-1, 1]
+        signs = self.random.choice(np.array(choices), like.shape)
         return np.asarray(signs * self.random.uniform(0.5, 1.5, like.shape)).astype(like.dtype)
 
     def _at(self, move: Point) -> Sequence[Array]:
@@ -92,9 +99,9 @@ class Differences:
 
     def _loss(self, dy: Sequence[Array], move: Point) -> float:
         return sum(
-            float(np.sum(output * widened(weights)))
+            float(np.vdot(widened(weights), output).real)
             for output, weights in zip(self._at(move), dy, strict=True)
-            if kind_of(weights.dtype) == "f"
+            if is_inexact(weights)
         )
 
     def _by_element(
@@ -102,11 +109,13 @@ class Differences:
     ) -> dict[str, Expected]:
         expected = {}
         for label, array in self.point.items():
-            pairs = np.full((2, array.size), np.nan)
+            pairs = np.full((2, array.size), np.nan, widened(array).dtype)
             for element in self._elements(array.size, most):
                 unit = np.zeros(array.shape)
                 unit.flat[element] = 1
                 pairs[:, element] = estimates(label, unit)
+                if kind_of(array.dtype) == "c":
+                    pairs[:, element] += 1j * np.array(estimates(label, 1j * unit))
             one, other = pairs.reshape(2, *array.shape)
             expected[label] = _agreed(one, other, array)
         return expected

@@ -13,7 +13,7 @@ import kernelry as kr
 from kernelry.dtypes import as_dtype, kind_of
 from kernelry_conformance.case import Case, Inputs
 from kernelry_conformance.comparison import GRADIENTS, VALUES, widened
-from kernelry_conformance.differences import Differences
+from kernelry_conformance.differences import Differences, is_inexact
 from kernelry_conformance.draws import Array, Draw, DType
 from kernelry_conformance.kit import Recipe, Reference
 
@@ -81,10 +81,10 @@ def _with_gradients(
     point = {
         label: array
         for label, array in case.inputs.leaves().items()
-        if kind_of(array.dtype) == "f"
+        if is_inexact(array)
         and (wanted if isinstance(wanted, bool) else label.partition("[")[0] in wanted)
     }
-    if not point or not any(kind_of(output.dtype) == "f" for output in outputs):
+    if not point or not any(map(is_inexact, outputs)):
         return case
     differences = Differences(
         lambda moved: _evaluate(reference, case.inputs.replace(moved), case.attrs),

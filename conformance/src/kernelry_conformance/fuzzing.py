@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import kernelry as kr
 from kernelry.dtypes import as_dtype, kind_of
 from kernelry_conformance.case import Case
-from kernelry_conformance.comparison import GRADIENTS, VALUES
+from kernelry_conformance.comparison import GRADIENTS
 from kernelry_conformance.drawing import draw_inputs
 from kernelry_conformance.draws import Array, extremes
 from kernelry_conformance.kit import Kit, Recipe
@@ -25,8 +26,6 @@ _SIZES = (0, 1, 1, 2, 2, 3, 4, 5, 8, 17, 33)
 _INTEGERS = (-5, -2, -1, 0, 0, 1, 1, 2, 2, 3, 4, 7, 100, 2**31 - 1, 2**31, -(2**31), 2**64)
 _FLOATS = (-2.5, -1.0, 0.0, 0.25, 1.0, 3.0, np.inf, -np.inf, np.nan)
 _MISFITS = (None, "", "same", True, 1.5, -1, [], [1, 2], [[0, 1]], [None], {"axis": 1})
-# Two backends round differently, and a mutated call may be badly conditioned.
-_TOLERANCES = {**GRADIENTS, "complex64": GRADIENTS["float32"], "complex128": VALUES["complex64"]}
 
 
 def fuzz_case(kernel: str, recipes: Sequence[Recipe], random: Random) -> Case:
@@ -34,7 +33,8 @@ def fuzz_case(kernel: str, recipes: Sequence[Recipe], random: Random) -> Case:
     for _ in range(_ATTEMPTS):
         recipe = _pick(random, recipes)
         inputs = draw_inputs(kernel, recipe, as_dtype(_pick(random, recipe.dtypes[:4])), random)
-        case = Case(kernel, inputs, recipe.attrs, None, _TOLERANCES, oracle=ORACLE)
+        # Both sides round here, and a mutated call may be badly conditioned.
+        case = Case(kernel, inputs, recipe.attrs, None, GRADIENTS, oracle=ORACLE)
         if _is_small(case):
             for _ in range(random.integers(1, 4)):
                 case = _pick(random, _MUTATIONS)(case, random)
@@ -48,12 +48,17 @@ def _pick(random: Random, choices: Sequence[Any]) -> Any:
 
 
 def _is_small(case: Case) -> bool:
-    metas = case.inputs.map(lambda _, array: kr.Meta(array.shape, array.dtype))
-    try:
-        outputs = kr.infer(case.kernel, metas.tree, case.attrs).outputs
-    except kr.KernelryError:
-        outputs = ()
-    return all(meta.size <= _MOST_ELEMENTS for meta in (*metas.leaves().values(), *outputs))
+    arrays = list(case.inputs.leaves().values())
+    sizes = [array.size for array in arrays]
+    with contextlib.suppress(kr.KernelryError):
+        call = kr.infer(case.kernel, case.metas.tree, case.attrs)
+        sizes += [meta.size for meta in call.outputs]
+        if call.spec.data_dependent:
+            # Any whole number of the call may turn out to be the size of an output.
+            sizes += [value for value in call.attrs.values() if isinstance(value, int)]
+            whole = (array for array in arrays if kind_of(array.dtype) in "iu")
+            sizes += [np.abs(array.astype(float)).max(initial=0) for array in whole]
+    return max(sizes, default=0) <= _MOST_ELEMENTS
 
 
 def _stretched(array: Array, shape: Sequence[int]) -> Array:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import signal
 import sys
-from collections.abc import Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -14,8 +15,8 @@ from kernelry_conformance.runner import run_plan
 from kernelry_conformance.summary import describe_failure
 
 
-def run_with_progress(plan: Plan, backends: Sequence[str]) -> Report:
-    """Run a plan, printing what fails."""
+def run_with_progress(plan: Plan, report: Report) -> None:
+    """Run a plan into `report`, printing what fails. Ctrl-C or SIGTERM ends the run early."""
     console = Console(stderr=True)
     bar = Progress(
         BarColumn(),
@@ -27,12 +28,16 @@ def run_with_progress(plan: Plan, backends: Sequence[str]) -> Report:
         redirect_stdout=sys.stdout.isatty(),
         disable=not console.is_terminal,
     )
-    task = bar.add_task("starting", total=len(plan.names) * len(set(backends)))
+    task = bar.add_task("starting", total=len(plan.names) * len(report.backends))
 
     def show(backend: str, result: KernelResult) -> None:
         if not result.passed:
             print(describe_failure(backend, result), flush=True)
         bar.update(task, advance=1, description=f"{backend}: {result.name}")
 
-    with bar:
-        return run_plan(plan, backends, show)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with bar, contextlib.suppress(KeyboardInterrupt):
+            run_plan(plan, report, show)
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -30,6 +30,8 @@ from kernelry_conformance.worker import InProcess, Worker, WorkerError, pack_reg
 
 Progress = Callable[[str, KernelResult], object]
 
+_INTERRUPTED = "the run was interrupted"
+
 
 def conform(*backends: str, kit: Kit | None = None, **settings: Any) -> Report:
     """Run the kit on backends, as `kernelry conform` does. The keywords are those of `Settings`.
@@ -40,22 +42,37 @@ def conform(*backends: str, kit: Kit | None = None, **settings: Any) -> Report:
     >>> report.passed, report.backends["cpu"].kernels["Sqrt"].status
     (True, 'native')
     """
-    return run_plan(Plan(Settings(**settings), kit), backends)
+    plan = Plan(Settings(**settings), kit)
+    report = empty_report(plan, backends)
+    run_plan(plan, report)
+    return report
 
 
-def run_plan(plan: Plan, backends: Sequence[str], progress: Progress | None = None) -> Report:
-    """Run a plan on each backend, telling `progress(backend, result)` of each finished kernel."""
+def empty_report(plan: Plan, backends: Sequence[str]) -> Report:
+    """The report of a run that has yet to reach any of its backends."""
     registered = [config.name for config in kr.backends()]
     if unknown := [name for name in backends if name not in registered]:
         raise kr.RegistryError(
             f"no backend is named {unknown[0]!r}; registered: {', '.join(registered)}. "
             "`kernelry doctor` shows the plugins that were found"
         )
-    results = {}
-    for backend in dict.fromkeys(backends):
-        with closing(Runner(plan, backend)) as runner:
-            results[backend] = runner.run_all(progress)
+    results = {name: BackendResult(name, error=_INTERRUPTED) for name in backends}
     return Report(results, plan.settings.seed, plan.settings.quick, plan.without_cases)
+
+
+def run_plan(plan: Plan, report: Report, progress: Progress | None = None) -> None:
+    """Fill in `report`, telling `progress(backend, result)` of each kernel as it finishes.
+
+    If the run is interrupted, the report holds what was done, and does not pass.
+    """
+    for backend in report.backends:
+        with closing(Runner(plan, backend)) as runner:
+            report.backends[backend] = runner.result
+            try:
+                runner.run_all(progress)
+            except BaseException:
+                runner.result.error = _INTERRUPTED
+                raise
 
 
 class Runner:
@@ -90,10 +107,10 @@ class Runner:
                 self.result.error = f"the backend does not start: {error}"
         return not self.result.error
 
-    def run_all(self, progress: Progress | None = None) -> BackendResult:
+    def run_all(self, progress: Progress | None = None) -> None:
         """Run everything in the plan."""
         if not self.start():
-            return self.result
+            return
         pool = ThreadPoolExecutor(len(self._workers))
         try:
             each = pool.map if len(self._workers) > 1 else map
@@ -103,7 +120,6 @@ class Runner:
                     progress(self._backend, result)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        return self.result
 
     def run(self, name: str) -> KernelResult:
         """Run one kernel or check on the started backend."""
@@ -113,7 +129,7 @@ class Runner:
         """End the workers."""
         self._closed = True
         for worker in self._workers:
-            worker.close()
+            worker.close(at_once=bool(self.result.error))
 
     def _record(self, result: KernelResult) -> KernelResult:
         table = self.result.kernels if result.name in self._plan.kernels else self.result.checks

@@ -81,14 +81,14 @@ class Worker:
                 self._process.ask(self._opening, max(self._timeout, _LEAST_START_SECONDS))
             return self._process.ask((method, arguments), self._timeout)
         except BaseException:
-            self.close(patience=0)
+            self.close(at_once=True)
             raise
 
-    def close(self, patience: float = _EXIT_SECONDS) -> None:
-        """End the process."""
+    def close(self, at_once: bool = False) -> None:
+        """End the process, without waiting for it to finish if `at_once`."""
         process, self._process = self._process, None
         if process is not None:
-            process.end(patience)
+            process.end(at_once)
 
 
 class _Process:
@@ -126,13 +126,13 @@ class _Process:
             raise WorkerError(value)
         return value
 
-    def end(self, patience: float) -> None:
-        if not patience:
+    def end(self, at_once: bool) -> None:
+        if at_once:
             self._child.kill()
         with contextlib.suppress(OSError):
             self._requests.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(patience)
+            self._child.wait(_EXIT_SECONDS)
         self._child.kill()
         self._child.wait()
         self._log.close()
@@ -196,7 +196,7 @@ class InProcess:
             self._session = Session(*self._opening)
         return getattr(self._session, method)(*arguments)
 
-    def close(self) -> None:
+    def close(self, at_once: bool = False) -> None:
         """End the session."""
         session, self._session = self._session, None
         if session is not None:

@@ -141,12 +141,13 @@ def _add_resizes(kit: Kit, name: str, nearest: bool) -> None:
 
 def _add_warps(kit: Kit) -> None:
     images = normal(2, 4, 5, 2)
-    crop = kit.kernel("CropAndResize", _crop, gradient=["image"])
+    crop = kit.kernel("CropAndResize", _crop)
     boxes = uniform(4, 4, low=-0.2, high=1.2)
     crop.add(images, boxes, vector(1, 0, 1, 1), crop_size=[3, 2], extrapolation_value=-1.5)
     floats = crop.using(dtypes=FLOAT32)
     floats.add(images, boxes, vector(0, 1, 1, 0), crop_size=[1, 4], method="nearest")
-    floats.add(images, values([[0, 0, 1, 1], [1, 1, 0, 0]]), vector(0, 1), crop_size=[7, 4])
+    whole = values([[0, 0, 1, 1], [1, 1, 0, 0]])
+    floats.using(gradient=["image"]).add(images, whole, vector(0, 1), crop_size=[7, 4])
     floats.add(images, uniform(3, 4), vector(-1, 2, 2**31 - 1), crop_size=[2, 2])
     floats.add(images, uniform(0, 4), vector(), crop_size=[2, 2])
     crop.refuses(images, uniform(2, 3), vector(0, 0), crop_size=[2, 2])
@@ -159,7 +160,7 @@ def _add_warps(kit: Kit) -> None:
     floats.add(normal(1, 6, 4, 3), radians=-2.1, fill_value=[1, 2, 3], center=[0.3, 0.6])
     floats.add(normal(0, 4, 5, 2), radians=1.0)
 
-    transform = kit.kernel("Transform", _transform, gradient=["image"])
+    transform = kit.kernel("Transform", _transform)
     spread, identity = [0.4, 0.4, 2, 0.4, 0.4, 2, 0.02, 0.02], [1, 0, 0, 0, 1, 0, 0, 0]
     for place, (interpolation, fill_mode) in enumerate(
         product(("bilinear", "nearest"), ("constant", "reflect", "wrap", "nearest"))

@@ -68,7 +68,7 @@ def _to_tensor(
 def add_cases(kit: Kit) -> None:
     outer, inner = vector(0, 2, 2, 5), vector(0, 1, 1, 4, 5, 7)
     gather = kit.kernel("RaggedGather", _gather, dtypes=kit.ALL_DTYPES, tolerance=kit.EXACT)
-    gather = gather.using(may_fall_back=True, gradient=False)
+    gather = gather.using(may_fall_back=True)
     gather.add([outer], normal(5, 2), vector(2, 1, 0, 2), output_ragged_rank=1)
     gather.add([outer, inner], normal(7), vector(2, 0, 1, 2).reshape(2, 2))
     gather.add([outer, inner], normal(7), np.int32(2)).add([outer], normal(5), vector())
@@ -81,7 +81,7 @@ def add_cases(kit: Kit) -> None:
     ranges.refuses(values(0), values(3), values(0))
 
     dense = kit.kernel("RaggedTensorToTensor", _to_tensor, dtypes=kit.ALL_DTYPES)
-    dense = dense.using(may_fall_back=True, gradient=False, tolerance=kit.EXACT)
+    dense = dense.using(may_fall_back=True, tolerance=kit.EXACT)
     by_splits, by_ids = ["ROW_SPLITS"], ["FIRST_DIM_SIZE", "VALUE_ROWIDS"]
     dense.add(vector(4, 2, -1), normal(5, 2), normal(2), [outer], row_partition_types=by_splits)
     dense.add(np.int32(-1), normal(7), normal(), [outer, inner], row_partition_types=by_splits * 2)

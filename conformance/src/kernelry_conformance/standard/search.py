@@ -122,7 +122,7 @@ def add_cases(kit: Kit) -> None:
     _add_counts(kit)
     unique = kit.kernel("Unique", _unique, dtypes=_ORDERED, gradient=False, may_fall_back=True)
     unique.add(extremes(40)).add(normal(0)).add(indices(2, 12, below=2), axis=-1)
-    unique.refuses(normal())
+    unique.using(gradient=True).add(distinct(5, 2)).refuses(normal())
 
     where = kit.kernel("Where", np.argwhere, dtypes=("bool", *kit.NUMBERS), may_fall_back=True)
     where = where.using(returns=INT32).add(extremes(3, 5)).add(extremes(*EVERY_RANK[6]))

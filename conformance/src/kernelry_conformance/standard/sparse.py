@@ -50,7 +50,7 @@ def _to_dense(places: Array, numbers: Array, default: Array, output_shape: Seque
 
 def add_cases(kit: Kit) -> None:
     fill = kit.kernel("SparseFillEmptyRows", _fill_empty_rows, dtypes=kit.ALL_DTYPES)
-    fill = fill.using(may_fall_back=True, gradient=False)
+    fill = fill.using(may_fall_back=True)
     fill.add(indices(6, 2, below=5), normal(6), vector(7, 5), normal())
     fill.add(indices(0, 3, below=1), normal(0), vector(2, 1, 1), normal())
     fill.refuses(vector(5, 0)[None], normal(1), vector(2, 2), normal())
@@ -64,12 +64,12 @@ def add_cases(kit: Kit) -> None:
         ("SparseSegmentSum", _segment_sum),
         ("SparseSegmentMean", _segment_mean),
     ):
-        cases = kit.kernel(name, reference, dtypes=kit.NUMBERS, may_fall_back=True, gradient=False)
+        cases = kit.kernel(name, reference, dtypes=kit.NUMBERS, may_fall_back=True)
         cases.add(normal(4, 2, 3), indices(6, below=4), vector(0, 0, 2, 2, 2, 5))
         cases.add(normal(4), vector(), vector()).refuses(normal(4), vector(0, 1), vector(1, 0))
 
     dense = kit.kernel("SparseToDense", _to_dense, dtypes=kit.ALL_DTYPES, tolerance=kit.EXACT)
-    dense = dense.using(may_fall_back=True, gradient=False)
+    dense = dense.using(may_fall_back=True)
     dense.add(indices(9, 2, below=3), normal(9), normal(), output_shape=[3, 4])
     floats = dense.using(dtypes=FLOAT32).add(WILD_PAIRS, normal(60), normal(), output_shape=[3, 8])
     floats.add(vector(3, 1), normal(), normal(), output_shape=[5])

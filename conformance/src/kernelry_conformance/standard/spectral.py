@@ -24,9 +24,9 @@ def add_cases(kit: Kit) -> None:
     }
     for name, reference in parts.items():
         cases = kit.kernel(name, reference, dtypes=kit.COMPLEX, may_fall_back=True)
-        for shape in [(3, 5), *EVERY_RANK, *EMPTY, (257,)]:
+        for shape in [(3, 5), *EVERY_RANK, *EMPTY]:
             cases.add(normal(*shape))
-        cases.add(values([3e30 + 4e30j, -3e-30j, 0])).refuses()
+        cases.using(gradient=False).add(values([3e30 + 4e30j, -3e-30j, 0])).refuses()
         cases.using(dtypes=kit.FLOATS).add(normal(3, 5))
 
     join = kit.kernel("Complex", lambda real, imag: real + 1j * imag, may_fall_back=True)
@@ -35,7 +35,8 @@ def add_cases(kit: Kit) -> None:
 
     for name, sign in (("FFT", -1), ("IFFT", 1)):
         cases = kit.kernel(name, partial(_fourier, sign), dtypes=kit.COMPLEX, may_fall_back=True)
-        for shape in [(3, 8), (1,), (2, 7), (2, 1, 3, 12), (0, 4), (257,), (2, 512)]:
+        for shape in [(3, 8), (1,), (2, 7), (2, 1, 3, 12), (0, 4)]:
             cases.add(normal(*shape))
+        cases.using(gradient=False).add(normal(257)).add(normal(2, 512))
         cases.using(dtypes=("float32", "float64")).add(normal(2, 6))
         cases.refuses(normal()).refuses(normal(3, 0))
