@@ -71,6 +71,11 @@ def test_padding_never_wins_a_window_and_the_first_nan_does(backend):
     assert indices.numpy().ravel().tolist() == [-1, 0, 1, 2, 2, 3, 4]
 
 
+def test_an_infinite_gradient_of_a_resize_stays_infinite(backend):
+    _, pullback = kr.vjp(lambda x: kr.resize(x, (1, 4)), row(0, 0))
+    assert pullback(row(np.inf, 2, 1, 1))[0].numpy().ravel().tolist() == [np.inf, 3]
+
+
 def test_suppression_keeps_a_box_whose_overlap_only_equals_the_threshold():
     boxes = kr.asarray([[0.0, 0, 1, 2], [0, 0, 1, 1], [5, 5, 6, 6]])
     scores = kr.asarray([0.9, 0.8, 0.7])

@@ -60,7 +60,9 @@ def resize_bilinear_gradient(call: kr.KernelCall, images: Array, dy: Array) -> A
         before, after, weights = _sources(resampling)
         collect = partial(_collect, axis=axis, size=resampling.in_size)
         weights = _along(axis, weights, dy)
-        dy = collect(dy * (1 - weights), before) + collect(dy * weights, after)
+        # An output that lies on a pixel has no second one, and an infinity times 0 would be NaN.
+        shares = np.where(weights > 0, dy * weights, 0)
+        dy = collect(dy * (1 - weights), before) + collect(shares, after)
     return dy
 
 
