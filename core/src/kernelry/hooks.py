@@ -2,7 +2,7 @@
 
 The core calls those below. A package may offer more through `kr.call_hook`: the conformance kit
 calls `kernelry_conformance(kit)` and `kernelry_benchmarks(suite)`, and the graph plugin
-`kernelry_graph_ops(ops)`.
+`kernelry_graph_ops(ops)`, and the portable plugin `kernelry_dialects(dialects)`.
 """
 
 from typing import TYPE_CHECKING

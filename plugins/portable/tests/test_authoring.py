@@ -152,6 +152,7 @@ def summed_gradient(function):
     return kr.grad(lambda x: kr.sum(function(x)))
 
 
+@pytest.mark.parametrize("backend", ["cpu", "webgl"], indirect=True)
 def test_gradients_are_derived_to_any_order(backend):
     declare_unary()
     kp.kernel("Mine")(lambda i, x, *, beta: kp.sin(beta * x[i]))

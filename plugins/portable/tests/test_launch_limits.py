@@ -19,11 +19,8 @@ def hold(gpu_backend, monkeypatch):
     return lower
 
 
-@pytest.fixture
-def compute_backend(gpu_backend):
-    if gpu_backend == "webgl":
-        pytest.skip("fragment shaders have no workgroups or byte ranges")
-    return kr.find_backend(gpu_backend)
+COMPUTE_BACKENDS = ["opencl", "webgpu", "opengl"]
+with_workgroups = pytest.mark.parametrize("gpu_backend", COMPUTE_BACKENDS, indirect=True)
 
 
 def mapping(body):
@@ -42,7 +39,8 @@ def test_more_inputs_and_outputs_than_bindings(hold, launch):
     np.testing.assert_array_equal(results, [sum(parts), parts[0] + 1, parts[1] + 1])
 
 
-def test_tensors_larger_than_a_binding_and_grids_wider_than_a_row(compute_backend, hold, launch):
+@with_workgroups
+def test_tensors_larger_than_a_binding_and_grids_wider_than_a_row(hold, launch):
     hold(binding_bytes=4096, groups=(3, 65535, 65535))
     table = np.arange(2501, dtype=np.float32)
     picks = np.random.default_rng(0).integers(0, 2501, 1500, np.int32)
@@ -98,7 +96,10 @@ def test_a_vectorized_launch_ends_with_the_odd_elements(gpu_backend, launch, dty
     np.testing.assert_array_equal(result, x * x[97])
 
 
-def test_a_group_kernel_declines_past_the_limits(compute_backend, launch):
+@with_workgroups
+def test_a_group_kernel_declines_past_the_limits(gpu_backend, launch):
+    limits = kr.find_backend(gpu_backend).limits
+
     def body(group, result, *, size):
         tile = kp.shared(size)
         tile[group.thread] = 1.0
@@ -108,14 +109,13 @@ def test_a_group_kernel_declines_past_the_limits(compute_backend, launch):
         return lambda plan: plan.group(body, plan.call.output, groups=1, threads=threads, size=size)
 
     with pytest.raises(kr.Declined, match="shared memory"):
-        launch(planner(compute_backend.limits.shared_bytes, 1), [((1,), "float32")])
+        launch(planner(limits.shared_bytes, 1), [((1,), "float32")])
     with pytest.raises(kr.Declined, match="threads"):
-        launch(planner(4, compute_backend.limits.group_size + 1), [((1,), "float32")])
+        launch(planner(4, limits.group_size + 1), [((1,), "float32")])
 
 
+@pytest.mark.parametrize("backend", ["cpu", *COMPUTE_BACKENDS], indirect=True)
 def test_group_helpers_vectors_and_atomics(backend, launch):
-    if backend == "webgl":
-        pytest.skip("fragment shaders have no workgroups")
     x = np.random.default_rng(0).integers(-99, 99, (3, 64, 4), np.int32)
 
     def body(group, x, flipped, peaks, prefixes, extremes):

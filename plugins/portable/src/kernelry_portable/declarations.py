@@ -105,6 +105,10 @@ def _decorator(
         raise kr.InvalidArgumentError(
             f"unknown option {min(unknown)!r}; the options are {list(Options.__annotations__)}"
         )
+    if not isinstance(spec, str | kr.Spec):
+        raise kr.InvalidArgumentError(
+            f"expected a spec or a kernel's name, as in @kp.kernel(Swish), not {spec!r:.80}"
+        )
     name = spec if isinstance(spec, str) else spec.name
     override = options.get("override", False)
     # The body may be a library's function, such as `kp.exp`; the kernel belongs to its declarer.

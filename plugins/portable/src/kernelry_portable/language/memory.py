@@ -73,6 +73,9 @@ class Input(Shaped):
 
     def __getitem__(self, index: Position) -> Value:
         """Return the element at a flat index, or at coordinates. It must be in range."""
+        coordinates = index if isinstance(index, Sequence) else [index]
+        if self.size and any(type(each) is int and each < 0 for each in coordinates):
+            raise mistake("a negative index does not count from the end here; add the size to it")
         return self.get(index, where=True)
 
     def get(

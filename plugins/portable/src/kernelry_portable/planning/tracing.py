@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -117,6 +118,12 @@ def call_body(body: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> 
     try:
         return body(*arguments, **keywords)
     except TypeError as error:
+        if "__array_ufunc__" in str(error):
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            raise mistake(
+                "NumPy cannot compute with a traced value; use the kp functions, such as kp.exp",
+                f"{frame.filename}:{frame.lineno}",
+            ) from None
         if error.__traceback__ is None or error.__traceback__.tb_next is not None:
             raise
         raise mistake(
