@@ -30,7 +30,7 @@ def mixed_dtypes(i, x):
 
 def wrong_result(i, x):
     doubled = i * 2
-    return doubled  # here
+    return doubled + 1  # here
 
 
 def barrier_in_a_map(i, x):

@@ -84,7 +84,7 @@ def group_kernel(
 
 
 def plan(spec: kr.Spec | str, **options: Unpack[Options]) -> Callable[[Function], Function]:
-    """Declare `function(plan, *arrays, **wanted)`, which launches bodies and returns the outputs."""
+    """Declare `function(plan, *arrays, **wanted)`, which makes launches and returns outputs."""
 
     def planner(function: Callable[..., Any], plan: Plan, *arrays: Any) -> Any:
         return call_body(function, plan, *arrays, **keywords_for(function, plan.call))

@@ -74,7 +74,7 @@ class PortableKernel:
         for meta in (*inputs, *call.outputs):
             if meta.dtype not in VALUE_DTYPES:
                 raise kr.Declined(
-                    f"portable kernels have no {meta.dtype}; convert with kr.astype to a dtype of at most 32 bits"
+                    f"portable kernels have no {meta.dtype}; convert it with kr.astype"
                 )
         verdict = self._supports(call) if self._supports else True
         if verdict is False or isinstance(verdict, str):

@@ -119,7 +119,7 @@ class Grouping:
         return True
 
     def _suits_a_tail(self, stage: Stage, profile: Profile) -> bool:
-        """Whether a map can replace a store of its last input, and so stay out of a reader's loop."""
+        """Whether a map can replace a store of its last input, and stay out of a reader's loop."""
         writers = {self._writers[slot]: slot for slot in stage.reads if slot in self._writers}
         if not writers:
             return False

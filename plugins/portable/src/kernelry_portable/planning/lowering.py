@@ -145,8 +145,10 @@ def _pack_inputs(
     launches: list[Lowered] = []
     packed = dict(tracer.packed)
     for dtype, alike in itertools.groupby(ordered, key=lambda slot: slot.dtype):
+        waiting = list(alike)
         while surplus > 0:
-            batch = list(itertools.islice(alike, min(limits.bindings - 1, surplus + 1)))
+            count = min(limits.bindings - 1, surplus + 1)
+            batch, waiting = waiting[:count], waiting[count:]
             padded = (-(-slot.size // LANES) * LANES for slot in batch)
             *offsets, total = itertools.accumulate(padded, initial=0)
             if len(batch) < 2 or total > tracer.target.window(dtype):

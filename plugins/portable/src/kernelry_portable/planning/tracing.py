@@ -70,7 +70,7 @@ class Tracer:
             first = launch_id("index", count) * width
             if elements.start:
                 first = first + dynamic(elements.start)
-            # A thread's vectors lie far apart, so that neighbouring threads touch neighbouring bytes.
+            # A thread's vectors lie far apart, so that neighbouring threads touch adjacent bytes.
             starts = [first, *(first + dynamic(count * k) for k in range(width, lanes, width))]
             results = [
                 [element_of(self.work, start + lane, arguments) for lane in range(width)]
