@@ -28,7 +28,7 @@ def test_each_tile_computes_a_ragged_product(number, need_backend, monkeypatch):
 
 
 class Tuner:
-    """Three close variants, of which the one estimated last measures fastest, and a hopeless one."""
+    """Three close variants, of which the last measures fastest, and a hopeless one."""
 
     ESTIMATES = (("first", 0.010), ("second", 0.011), ("third", 0.012), ("hopeless", 0.1))
 

@@ -47,7 +47,8 @@ def _plan(call: kr.KernelCall) -> kp.Launches:
 def _launches(backend: kp.ShaderBackend, call: kr.KernelCall) -> kp.Launches:
     facts, rate = call.facts, call.attrs["dropout"]
     source = (
-        f"#define HEAD_SIZE {facts.head_size}\n#define DROPOUT {int(call.inputs['key'] is not None)}\n"
+        f"#define HEAD_SIZE {facts.head_size}\n"
+        f"#define DROPOUT {int(call.inputs['key'] is not None)}\n"
         + resources.files(__package__).joinpath("attention.cl").read_text("utf-8")
     )
     bindings = (

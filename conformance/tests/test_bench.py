@@ -1,0 +1,61 @@
+"""`kernelry bench` checks results before it times them. Nothing here asserts a speed."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import kernelry as kr
+from kernelry_conformance.bench import NotComparable, Suite, Trial, check_close
+from kernelry_conformance.bench.rows import add_rows
+from kernelry_conformance.bench.timing import measure
+
+
+def test_a_wrong_result_is_reported_and_never_timed():
+    runs = []
+
+    def contender():
+        return Trial(
+            lambda: runs.append(1) or [1.0, 2.0], lambda got: check_close(got, [1, 3], 1e-3)
+        )
+
+    found = measure(contender)
+    assert (found.seconds, len(runs)) == (None, 1)
+    assert "off by" in found.error
+
+
+@pytest.mark.parametrize("result", [[np.nan, 1.0], [[1.0, 1.0]], [1.0, 1.1]])
+def test_a_nan_another_shape_or_another_value_is_wrong(result):
+    with pytest.raises(kr.KernelryError):
+        check_close(result, [1.0, 1.0], 1e-3)
+
+
+def test_a_contender_that_cannot_take_part_is_skipped_with_its_reason():
+    def contender():
+        raise NotComparable("no float16")
+
+    assert (measure(contender).skipped, measure(contender).error) == ("no float16", None)
+
+
+def test_each_standard_row_checks_its_result_against_its_reference():
+    suite = Suite(small=True)
+    add_rows(suite)
+    with kr.use_backend("cpu"):
+        for row in suite.rows:
+            trial = row.ours()
+            result = trial.run()
+            trial.check(result)
+            with pytest.raises(kr.KernelryError, match="off by"):
+                trial.check(result * 1.01)
+
+
+def test_the_command_writes_the_device_and_each_measurement(tmp_path):
+    options = ["--backend=cpu", "--row=eager call", "--without=pytorch", "--without=tinygrad"]
+    command = [sys.executable, "-m", "kernelry", "bench", *options, "--json", tmp_path / "out.json"]
+    subprocess.run(command, check=True, capture_output=True)
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert (report["version"], list(report["devices"])) == (1, ["cpu"])
+    (row,) = report["rows"]
+    assert row["backends"]["cpu"]["seconds"] > 0

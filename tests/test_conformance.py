@@ -1,0 +1,32 @@
+"""Every built-in backend passes the kit and the shared corpus, as a user would run them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def run(*arguments):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, encoding="utf-8"
+    )
+
+
+def conform(backend, *options):
+    done = run("-m", "kernelry", "conform", backend, "--no-fallback", *options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"PASS {backend}" in done.stdout
+
+
+def test_the_backend_passes_the_kit(backend):
+    conform(backend, *([] if backend == "cpu" else ["--quick"]))
+
+
+def test_the_backend_passes_the_corpus(backend, shared):
+    conform(backend, "--cases", shared / "corpus")
+
+
+def test_the_kernel_reference_is_current():
+    generated = run("-X", "utf8", ROOT / "tools" / "kernel_reference.py")
+    assert generated.stdout == (ROOT / "docs" / "kernels.md").read_text("utf-8"), "run `make docs`"
