@@ -15,6 +15,11 @@ EDGES = [0, 1e-30, 1e-8, 0.3, 0.5, 0.9, 0.9999, 1, 1.0001, 1.5, 2, 2.5, 3, 10, 8
 EDGES += [1e30, math.pi, math.pi / 2, math.inf, math.nan]
 EDGES = np.array(EDGES + [-x for x in EDGES], np.float32)
 
+
+def of_first(function, reference):
+    return lambda a, b: function(a), lambda a, b: reference(a)
+
+
 SMOOTH = {
     **{
         name: getattr(np, name)
@@ -45,10 +50,7 @@ SMOOTH = {
     "erf": np.vectorize(math.erf),
     "erfc": np.vectorize(math.erfc),
 }
-CASES = {
-    name: (lambda a, b, f=getattr(kp, name): f(a), lambda a, b, f=f: f(a))
-    for name, f in SMOOTH.items()
-}
+CASES = {name: of_first(getattr(kp, name), f) for name, f in SMOOTH.items()}
 CASES |= {
     "power": (kp.power, np.power),
     "atan2": (kp.atan2, np.arctan2),
@@ -57,7 +59,7 @@ CASES |= {
 CASES["floor_divide"] = (operator.floordiv, np.floor_divide)
 EXACT = {
     **{
-        name: (lambda a, b, f=getattr(kp, name): f(a), lambda a, b, f=getattr(np, name): f(a))
+        name: of_first(getattr(kp, name), getattr(np, name))
         for name in ["floor", "ceil", "trunc", "rint", "sign", "abs", "isnan", "isinf", "isfinite"]
     },
     **{name: (getattr(kp, name), getattr(np, name)) for name in ["maximum", "minimum", "fmod"]},
