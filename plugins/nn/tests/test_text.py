@@ -22,6 +22,7 @@ SAVED_AS = {
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
     "decomposed accents": lambda text: unicodedata.normalize("NFD", text).encode(),
+    "a stray nul": lambda text: text.replace(".", ".\0", 1).encode(),
     "dos end of file": lambda text: text.encode() + b"\x1a",
 }
 
@@ -132,3 +133,10 @@ def test_a_faulty_conversation_is_refused_with_its_line(tmp_path, line, cause):
     path.write_text(f"{json.dumps(good)}\n\n{line}\n", "utf-8")
     with pytest.raises(TextError, match=f"line 3: .*{cause}"):
         read_chats(path)
+
+
+def test_conversations_may_also_be_one_json_array(tmp_path):
+    path = tmp_path / "chats.json"
+    chat = {"messages": [{"role": " Assistant", "content": "Hi"}]}
+    path.write_text(json.dumps([chat, chat], indent=2), "utf-16")
+    assert read_chats(path) == [[("assistant", "Hi")]] * 2

@@ -66,6 +66,7 @@ def _activations(kit: "Kit") -> None:
 def _attention(kit: "Kit") -> None:
     kit.kernel("SplitQKV", references.split_qkv).add(kit.normal(2, 5, 3, 2, 3))
     forward = kit.kernel("CausalAttention", references.causal_attention, dtypes=_WIDE)
+    half = forward.using(dtypes=_HALF, returns=(None, "float32"))
     backward = kit.kernel("CausalAttentionGrad", references.causal_attention_grad)
     calls: list[tuple[tuple[int, ...], dict[str, float]]] = [
         ((2, 5, 2, 4), {}),
@@ -75,15 +76,15 @@ def _attention(kit: "Kit") -> None:
         ((0, 3, 1, 4), {}),
         ((1, 133, 2, 64), {"dropout": 0.1}),
         ((2, 70, 1, 40), {}),
+        ((2, 64, 3, 32), {}),
     ]
     for shape, attrs in calls:
         qkv, key = kit.normal(*shape[:2], 3, *shape[2:]), _KEY if "dropout" in attrs else None
-        forward.using(gradient=shape[1] < 20).add(qkv, key, **attrs)
+        for cases in forward, half:
+            cases.using(gradient=shape[1] < 20).add(qkv, key, **attrs)
         statistics = kit.uniform(*shape[:3], low=3, high=4), kit.normal(*shape[:3])
         inputs = kit.normal(*shape), qkv, *statistics, key
         backward.using(gradient=shape[1] < 6).add(*inputs, **attrs)
-    half = forward.using(dtypes=_HALF, returns=(None, "float32"), gradient=False)
-    half.add(kit.normal(1, 70, 3, 2, 64))
     forward.refuses(kit.normal(1, 3, 2, 1, 4)).refuses(kit.normal(1, 3, 3, 1, 4), dropout=0.5)
 
 

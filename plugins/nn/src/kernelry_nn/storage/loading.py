@@ -19,7 +19,7 @@ def load(model: str | os.PathLike[str], *, best: bool = False) -> LanguageModel:
     """
     folder = Path(model)
     if (folder / MANIFEST).exists():
-        return Checkpoint.open(folder).load_model(best=best)
+        return _load_trained(folder, best)
     if folder.is_file():
         raise CheckpointError(f"{folder} is a file; give the folder that holds the model")
     if not folder.exists():
@@ -34,3 +34,15 @@ def load(model: str | os.PathLike[str], *, best: bool = False) -> LanguageModel:
     if best:
         raise CheckpointError(f"{model} was not trained here, so it has no best weights")
     return gpt2.load_gpt2(folder)
+
+
+def _load_trained(folder: Path, best: bool) -> LanguageModel:
+    """A run that is still training may replace its files between our reads; that is no damage."""
+    checkpoint = Checkpoint.open(folder)
+    while True:
+        try:
+            return checkpoint.load_model(best=best)
+        except CheckpointError:
+            tried, checkpoint = checkpoint, Checkpoint.open(folder)
+            if checkpoint.record == tried.record:
+                raise

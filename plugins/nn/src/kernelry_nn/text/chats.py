@@ -1,5 +1,6 @@
 """Conversations in the `messages` form, with the loss on the assistant's turns only."""
 
+import contextlib
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,21 +31,30 @@ class Message(NamedTuple):
 
 
 def read_chats(path: Path, encoding: str | None = None) -> list[list[Message]]:
-    """The conversations of a JSON Lines file. A faulty line raises `TextError` with its number."""
+    """The conversations of a JSON Lines file or a JSON array. `TextError` names a faulty one."""
     chats = []
-    for number, line in enumerate("".join(read_pieces(path, encoding)).split("\n"), 1):
-        if line.strip():
-            try:
-                chats.append(_parse_chat(json.loads(line)))
-            except (json.JSONDecodeError, RecursionError) as error:
-                cause = getattr(error, "msg", "nested too deeply")
-                raise TextError(
-                    f"{path}, line {number}: not valid JSON ({cause}); each line should be "
-                    f"one conversation, like {_EXAMPLE}"
-                ) from error
-            except ValueError as error:
-                raise TextError(f"{path}, line {number}: {error}") from error
+    for place, record in _records(path, "".join(read_pieces(path, encoding))):
+        try:
+            chats.append(_parse_chat(record))
+        except ValueError as error:
+            raise TextError(f"{path}, {place}: {error}") from error
     return chats
+
+
+def _records(path: Path, text: str) -> Iterator[tuple[str, object]]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if text.lstrip().startswith("[") and (whole := json.loads(text)):
+            yield from ((f"item {number}", record) for number, record in enumerate(whole, 1))
+            return
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            if line.strip():
+                yield f"line {number}", json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise TextError(
+                f"{path}, line {number}: not valid JSON ({getattr(error, 'msg', error)}); each "
+                f"line should be one conversation, like {_EXAMPLE}"
+            ) from error
 
 
 def _parse_chat(record: object) -> list[Message]:
@@ -61,11 +71,11 @@ def _parse_chat(record: object) -> list[Message]:
 def _parse_message(message: object) -> Message:
     match message:
         case {"role": str(role), "content": content}:
-            if role.lower() not in _ROLES:
+            if (role := role.strip().lower()) not in _ROLES:
                 raise ValueError(f"unknown role {role!r}; expected one of {', '.join(_ROLES)}")
             text = _content_text(content)
             text.encode()  # JSON can spell half of a surrogate pair, which is not text
-            return Message(role.lower(), clean(text))
+            return Message(role, clean(text))
     raise ValueError(f'a message needs a "role" and a "content", got {message!r:.80}')
 
 

@@ -28,17 +28,17 @@ _OTHER_FORMATS = {
     b"%PDF-": "a PDF document",
     b"{\\rtf": "an RTF document",
 }
-_DOS_END_OF_FILE = "\x1a"
+_NOT_TEXT = re.compile("[\ufeff\0\x1a]")  # byte order marks, padding, and DOS's end of file
 _UP_TO_LAST_LINE_END = re.compile(r".*\n", re.DOTALL)
 
 
 def clean(text: str) -> str:
-    r"""The text with Unix line ends, composed accents and no byte order marks.
+    r"""The text with Unix line ends, composed accents and no byte order marks or stray NULs.
 
     >>> clean("\ufeffcafe\u0301\r\n")
     'café\n'
     """
-    text = text.replace("\ufeff", "").replace(_DOS_END_OF_FILE, "")
+    text = _NOT_TEXT.sub("", text)
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
@@ -50,9 +50,9 @@ def read_pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
     """
     held, blank = "", True
     for block in _decoded_blocks(path, encoding):
-        if "\0" in block:
+        if block.count("\0") > 1 + len(block) // 100:
             raise TextError(
-                f"{path} holds NUL characters, so it is a binary file or is in another encoding; "
+                f"{path} holds many NUL characters, so it is a binary file or is in another encoding; "
                 "give a plain text file, or name its encoding with --encoding"
             )
         held += block
