@@ -77,6 +77,7 @@ def _attention(kit: "Kit") -> None:
         ((1, 133, 2, 64), {"dropout": 0.1}),
         ((2, 70, 1, 40), {}),
         ((2, 64, 3, 32), {}),
+        ((2, 70, 2, 64), {}),
     ]
     for shape, attrs in calls:
         qkv, key = kit.normal(*shape[:2], 3, *shape[2:]), _KEY if "dropout" in attrs else None
@@ -132,6 +133,7 @@ def _losses(kit: "Kit") -> None:
     forward.using(gradient=False).add(extreme, _int32([2, 0]))
     forward.using(dtypes=_HALF, returns=("float32",)).add(kit.normal(2, 3, 37), labels)
     forward.refuses(kit.normal(3, 37), labels)
+    forward.refuses(kit.normal(2, 3, 37), labels, ignored_label=2**31)
 
 
 def _updates(kit: "Kit") -> None:

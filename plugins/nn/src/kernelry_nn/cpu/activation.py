@@ -24,6 +24,7 @@ def _inverse_gate(x: Array, square: Array) -> Array:
 def gelu(call: kr.KernelCall, x: Array) -> Array:
     y = np.empty_like(x)
     for part, result in chunks(wide(x), y):
+        part = np.maximum(part, -SATURATED)
         np.divide(part, _inverse_gate(part, part * part), out=result)
     return y
 

@@ -22,10 +22,9 @@ def _parts(qkv: Array) -> tuple[Array, ...]:
 
 def causal_scores(q: Array, k: Array, scale: float, first: int) -> Array:
     """The scaled scores of queries whose positions start at `first`; -inf for later keys."""
-    scores: Array = k @ q.mT
-    scores *= scale
+    scores: Array = k @ np.multiply(q.mT, scale, order="C")
     later = np.arange(k.shape[2])[:, None] > np.arange(first, first + q.shape[2])
-    np.copyto(scores, -np.inf, where=later)
+    np.minimum(scores, np.where(later, -np.inf, np.inf).astype(scores.dtype), out=scores)
     return scores
 
 

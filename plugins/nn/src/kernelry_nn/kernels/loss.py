@@ -18,11 +18,12 @@ from kernelry_nn.kernels.checks import (
 IGNORED_LABEL = -100
 
 
-def _check(logits: kr.Meta, labels: kr.Meta, label_smoothing: float) -> None:
+def _check(logits: kr.Meta, labels: kr.Meta, label_smoothing: float, ignored_label: int) -> None:
     require_floats(logits=logits)
     require_last_axis("logits", logits)
     require_shape(logits.shape[:-1], labels=labels)
     require(0 <= label_smoothing <= 1, f"label_smoothing must be in [0, 1], not {label_smoothing}")
+    require(-(2**31) <= ignored_label < 2**31, f"ignored_label {ignored_label} is not an int32")
 
 
 @kr.spec
@@ -37,7 +38,7 @@ def SparseSoftmaxCrossEntropy(
 
     Any other label that is out of range reads a logit of 0.
     """
-    _check(logits, labels, label_smoothing)
+    _check(logits, labels, label_smoothing, ignored_label)
     return kr.Meta(labels.shape, wide_dtype(logits.dtype))
 
 
@@ -51,7 +52,7 @@ def SparseSoftmaxCrossEntropyGrad(
     ignored_label: int = IGNORED_LABEL,
 ) -> kr.Inferred:
     """The gradient of SparseSoftmaxCrossEntropy for the logits."""
-    _check(logits, labels, label_smoothing)
+    _check(logits, labels, label_smoothing, ignored_label)
     require_floats(dy=dy)
     require_shape(labels.shape, dy=dy)
     return kr.Inferred(logits, cast={"dy": wide_dtype(logits.dtype)})

@@ -52,7 +52,7 @@ def read_pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
     for block in _decoded_blocks(path, encoding):
         if block.count("\0") > 1 + len(block) // 100:
             raise TextError(
-                f"{path} holds many NUL characters, so it is a binary file or is in another encoding; "
+                f"{path} holds many NUL characters, so it is binary or is in another encoding; "
                 "give a plain text file, or name its encoding with --encoding"
             )
         held += block
