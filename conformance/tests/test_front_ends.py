@@ -121,12 +121,12 @@ def test_an_interrupted_run_reports_what_it_did_and_fails(tmp_path):
     registration = kr.register_kernel("Sin", "cpu", interrupt, override=True)
     options = f"--no-isolate --quick --json {shlex.quote(str(tmp_path / 'r.json'))}"
     try:
-        result = in_this_process(f"conform cpu --kernel Cos --kernel Sin --kernel Tan {options}")
+        result = in_this_process(f"conform cpu --kernel Exp --kernel Sin --kernel Tan {options}")
     finally:
         registration.remove()
     report = json.loads((tmp_path / "r.json").read_text())["backends"]["cpu"]
     assert result.exit_code == 1
-    assert (list(report["kernels"]), report["problem"]) == (["Cos"], "the run was interrupted")
+    assert (list(report["kernels"]), report["problem"]) == (["Exp"], "the run was interrupted")
 
 
 def test_a_corrected_case_is_announced(shared):

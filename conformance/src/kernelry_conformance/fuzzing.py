@@ -25,7 +25,19 @@ _ATTEMPTS = 50
 _SIZES = (0, 1, 1, 2, 2, 3, 4, 5, 8, 17, 33)
 _INTEGERS = (-5, -2, -1, 0, 0, 1, 1, 2, 2, 3, 4, 7, 100, 2**31 - 1, 2**31, -(2**31), 2**64)
 _FLOATS = (-2.5, -1.0, 0.0, 0.25, 1.0, 3.0, np.inf, -np.inf, np.nan)
-_MISFITS = (None, "", "same", True, 1.5, -1, [], [1, 2], [[0, 1]], [None], {"axis": 1})
+_MISFITS: Sequence[Any] = (
+    None,
+    "",
+    "same",
+    True,
+    1.5,
+    -1,
+    [],
+    [1, 2],
+    [[0, 1]],
+    [None],
+    {"axis": 1},
+)
 
 
 def fuzz_case(kernel: str, recipes: Sequence[Recipe], random: Random) -> Case:
@@ -44,7 +56,7 @@ def fuzz_case(kernel: str, recipes: Sequence[Recipe], random: Random) -> Case:
 
 
 def _pick(random: Random, choices: Sequence[Any]) -> Any:
-    return choices[random.integers(len(choices))]
+    return choices[int(random.integers(len(choices)))]
 
 
 def _is_small(case: Case) -> bool:
