@@ -13,7 +13,13 @@ from kernelry import dtypes
 from kernelry.call import InputMeta, KernelCall, describe_call
 from kernelry.declarations import declare
 from kernelry.dtypes import DType
-from kernelry.errors import DTypeError, InvalidArgumentError, KernelryError, LimitError
+from kernelry.errors import (
+    DTypeError,
+    InvalidArgumentError,
+    KernelryError,
+    LimitError,
+    RegistryError,
+)
 from kernelry.meta import Index, Meta
 
 __all__ = ["Index", "Inferred", "Meta", "Spec", "spec"]
@@ -152,6 +158,10 @@ class Spec:
             if any(meta.dtype != dtype for meta in metas):
                 casts[name] = dtype
         outputs = [result.outputs] if isinstance(result.outputs, Meta) else result.outputs
+        if not isinstance(outputs, Sequence) or not all(isinstance(m, Meta) for m in outputs):
+            raise RegistryError(
+                f"its spec must return a Meta, a tuple of them or an Inferred, not {outputs!r:.80}"
+            )
         return KernelCall(
             self,
             MappingProxyType(inputs),

@@ -77,7 +77,17 @@ def attribute_by_position(i, x, beta):  # here
     return x[i]
 
 
+def numpy_function(i, x):
+    return np.exp(x[i])  # here
+
+
+def index_from_the_end(i, x):
+    return x[-1]  # here
+
+
 MISTAKES = {
+    numpy_function: "use the kp functions",
+    index_from_the_end: "negative index",
     attribute_by_position: "attributes come after",
     python_if: "cannot branch",
     mixed_dtypes: "expected a float32",
@@ -102,6 +112,18 @@ def test_mistakes_are_reported_at_the_authors_line():
         with pytest.raises(kp.KernelSourceError, match=message) as error:
             kp.evaluate("Mine", [X])
         assert str(error.value).startswith(f"{__file__}:{line}: ")
+
+
+def test_a_decorator_without_its_spec_is_refused():
+    with pytest.raises(kr.InvalidArgumentError, match="expected a spec"):
+        kp.kernel(python_if)
+
+
+@pytest.mark.parametrize("returned", [None, (4,), ((4,), kr.float32)])
+def test_a_spec_that_returns_no_meta_is_blamed(returned):
+    kr.spec(name="Mine")(lambda x: returned)
+    with pytest.raises(kr.RegistryError, match="must return a Meta"):
+        kr.run_kernel("Mine", [X])
 
 
 def test_the_checked_run_finds_a_barrier_that_some_threads_skip():
