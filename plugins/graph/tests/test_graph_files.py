@@ -213,6 +213,7 @@ def test_a_chain_of_100_000_ops_written_backwards_loads_and_runs(tmp_path):
 def outcome(path, feeds):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the attribute")
+        warnings.filterwarnings("ignore", module="google.protobuf")
         try:
             return type(kg.load(path).run(feeds))
         except kr.KernelryError:

@@ -61,6 +61,12 @@ case("Identity Snapshot DeepCopy GuaranteeConst StopGradient PreventGradient", f
 case("CheckNumerics CheckNumericsV2", f(2), message="checked")
 case("EnsureShape", f(2, 3), shape=[None, 3])
 case("IdentityN ShapeN", f(2), f(1, 3))
+case("Lgamma Digamma Erfc", [-3.3, -2.0, -0.5, 0.01, 0.7, 1.0, 2.5, 80.0])
+case("Print", f(2), g(2))
+case("QuantizeAndDequantizeV2", f(7), -1.0, 1.5, num_bits=3, range_given=True)
+case("QuantizeAndDequantizeV4", f(3, 2), f(2), f(2), num_bits=4, axis=1, narrow_range=True)
+case("QuantizeAndDequantizeV4", f(7), 0.0, 1.5, num_bits=2, range_given=True, signed_input=False,
+     round_mode="HALF_UP")
 case("Acos Asin Atanh", f(5) / 2)
 case("Acosh Log Log1p Rsqrt Sqrt", positive(5) + 1)
 case("Round Rint Relu6", [-2.5, -0.5, 0.5, 1.5, 2.5, 7.2])
@@ -183,6 +189,13 @@ case("AvgPool3DGrad", [1, 3, 2, 3, 1], f(1, 2, 2, 2, 1), **_cube)
 case("MaxPool3DGrad", f(1, 2, 2, 2, 1), f(1, 2, 2, 2, 1).max(keepdims=True), g(1, 1, 1, 1, 1),
      ksize=[1, 2, 2, 2, 1], strides=[1] * 5, padding="VALID")
 
+case("MaxPoolGradWithArgmax", f(2, 2, 2, 1), g(2, 1, 1, 1), i64([3, 1]).reshape(2, 1, 1, 1),
+     ksize=_two, **_same)
+for _training in (True, False):
+    _saved = (f(2, 2, 1, 2).mean((0, 1, 2)), f(2, 2, 1, 2).var((0, 1, 2)))
+    _backward = (g(2, 2, 1, 2) ** 2, f(2, 2, 1, 2), g(2), *_saved)
+    case("FusedBatchNormGrad FusedBatchNormGradV2", *_backward, is_training=_training, keep=3)
+    case("FusedBatchNormGradV3", *_backward, 0.0, is_training=_training, keep=3)
 case("Softmax LogSoftmax", f(2, 1, 3))
 case("SoftmaxCrossEntropyWithLogits", f(2, 3), [[0.2, 0.8, 0.0], [1.0, 0.0, 0.0]])
 case("SparseSoftmaxCrossEntropyWithLogits", f(2, 3), i64([2, 0]))
@@ -201,6 +214,7 @@ case("Shape Size", f(2, 3), out_type="int64")
 case("BroadcastArgs BroadcastGradientArgs", [2, 1, 1], [3, 1])
 case("BroadcastGradientArgs", [2, 1], [2, 1])
 case("ConcatOffset", 1, [2, 3], [2, 4], [2, 1])
+case("DataFormatDimMap DataFormatVecPermute", [0, 1, -1, 2])
 case("InvertPermutation", [2, 0, 1])
 case("Reshape", f(2, 3), i64([-1, 2]))
 case("Reshape", f(1), i32([]))
@@ -240,6 +254,7 @@ case("TensorStridedSliceUpdate", f(3, 2), [1], [2], [1], g(2), shrink_axis_mask=
 case("Pad", f(1, 2), [[1, 0], [0, 2]])
 case("PadV2", [1, 2], i64([[1, 2]]), -7)
 for _mode in ("REFLECT", "SYMMETRIC"):
+    case("MirrorPadGrad", f(3, 6), [[1, 0], [2, 1]], mode=_mode)
     case("MirrorPad", f(2, 3), [[1, 0], [2, 1]], mode=_mode)
 
 case("Fill", [2, 1], 2.5)
@@ -324,6 +339,13 @@ case("NonMaxSuppressionV2", *_scored, 0.9)
 case("NonMaxSuppressionV3 NonMaxSuppressionV4", *_scored, 0.5, 0.2)
 case("NonMaxSuppressionV4", *_scored, 0.5, 0.2, pad_to_max_output_size=True)
 case("NonMaxSuppressionV5", *_scored, 1.0, 0.2, 0.5, pad_to_max_output_size=True)
+case("CombinedNonMaxSuppression", f32(_scored[0]).reshape(1, 4, 1, 4) / 4, positive(1, 4, 2), 2, 5,
+     0.5, 0.3)
+case("CombinedNonMaxSuppression", f(2, 3, 2, 4), f(2, 3, 2), 1, 5, 0.5, 0.0, pad_per_class=True,
+     clip_boxes=False)
+for _name in ("lanczos1", "lanczos3", "gaussian", "box", "triangle", "keyscubic", "mitchellcubic"):
+    case("ScaleAndTranslate", f(1, 9, 3, 1), [4, 5], [0.4, 1.6], [0.0, 0.9], kernel_type=_name)
+case("ScaleAndTranslate", f(1, 19, 1, 1), [4, 1], [0.2, 1.0], [0.0, 0.0], antialias=False)
 # fmt: on
 
 

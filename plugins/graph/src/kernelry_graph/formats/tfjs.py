@@ -98,7 +98,7 @@ def _modernise_strings(value: object) -> None:
 
 
 def _shard_path(name: object, folder: Path) -> Path:
-    if not isinstance(name, str) or "\0" in name:
+    if not isinstance(name, str) or not name.isprintable():
         raise ModelFileError(f"a shard's path should be a file name, but is {name!r:.60}")
     relative = PureWindowsPath(name)  # It knows both separators, drives and network shares.
     path = folder.joinpath(*relative.parts)

@@ -43,6 +43,12 @@ def identities(*tensors: Value) -> tuple[Value, ...]:
     return tensors
 
 
+@ops.register("Print", "T, *U -> T", forwards=True, ignores="message first_n summarize")
+def unprinted(x: Value, *data: Value) -> Value:
+    """A debugging aid that was frozen into a graph; it prints nothing here."""
+    return x
+
+
 @ops.register("EnsureShape", "T -> T", forwards=True)
 def ensure_shape(x: kr.Tensor | Array, *, shape: Shape | None = None) -> Value:
     require(shape is None or shape.admits(x.shape), f"the shape {list(x.shape)} is not {shape}")

@@ -20,8 +20,6 @@ from kernelry_graph.ops.base import (
 )
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
-_ERFC_TAIL = 1.0  # From here on, 1 - erf(x) would lose the relative accuracy that erfc is for.
-_ERFC_TERMS = 48
 
 # A signature -> the op types that are one kernel call, as "Type" or "Type=Kernel".
 _DIRECT = {
@@ -102,18 +100,6 @@ for _types, _formula in _FORMULAS.items():
 @ops.register("Softsign", "T -> T")
 def softsign(x: Tensor) -> Tensor:
     return x / (1 + kr.abs(x))
-
-
-@ops.register("Erfc", "T -> T")
-def erfc(x: Tensor) -> Tensor:
-    """The tail is Laplace's continued fraction, in its even form."""
-    far = kr.clip(x, _ERFC_TAIL, 30.0)
-    square = far * far
-    fraction = kr.zeros_like(x)
-    for k in range(_ERFC_TERMS if x.dtype.itemsize > 4 else _ERFC_TERMS // 3, 0, -1):
-        fraction = k * (k - 0.5) / (square + (2 * k + 0.5) - fraction)
-    tail = kr.exp(-square) * far / (float(np.sqrt(np.pi)) * (square + 0.5 - fraction))
-    return kr.where(x > _ERFC_TAIL, tail, 1 - kr.erf(x))
 
 
 @ops.register("Angle", "T -> Tout=float32")

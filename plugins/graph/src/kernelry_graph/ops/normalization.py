@@ -83,6 +83,39 @@ ops.register("FusedBatchNormV2", _BATCH_NORM)(_batch_norm(2))
 ops.register("FusedBatchNormV3", f"{_BATCH_NORM}, reserve_space_3: U")(_batch_norm(3))
 
 
+def _batch_norm_gradient(
+    dy: Tensor,
+    x: Tensor,
+    scale: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *_: Tensor,
+    epsilon: float = DEFAULT_EPSILON,
+    data_format: Layout = "NHWC",
+    is_training: bool = True,
+) -> tuple[Tensor, ...]:
+    axis = channel_axis(data_format)
+    axes, spread = other_axes(x, axis), along(kr.rsqrt(variance + epsilon), axis, x)
+    normalized = (x - along(mean, axis, x)) * spread
+    d_scale, d_offset = kr.sum(dy * normalized, axis=axes), kr.sum(dy, axis=axes)
+    if is_training:  # The statistics then depend on x too.
+        shared = along(d_offset, axis, x) + normalized * along(d_scale, axis, x)
+        dy = dy - shared / (x.size // max(x.shape[axis], 1))
+    return dy * spread * along(scale, axis, x), d_scale, d_offset, scale[:0], scale[:0]
+
+
+for _version, _inputs, _reserved in (
+    ("", "T, T, T, T, T", (3, 4)),
+    ("V2", "T, T, float32, U, U", (3, 4)),
+    ("V3", "T, T, float32, U, U, U", (4, 5)),
+):
+    _names = ("scale_backprop", "offset_backprop", *(f"reserve_space_{n}" for n in _reserved))
+    _outputs = ", ".join(f"{name}: {_inputs[-1]}" for name in _names)
+    ops.register(f"FusedBatchNormGrad{_version}", f"{_inputs} -> x_backprop: T, {_outputs}")(
+        _batch_norm_gradient
+    )
+
+
 @ops.register("BatchNormWithGlobalNormalization", "T, T, T, T, T -> T")
 def global_batch_norm(
     x: Tensor,

@@ -1,5 +1,6 @@
 """Pooling and its gradients."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -94,3 +95,12 @@ def max_pool_with_argmax(
 ) -> tuple[Tensor, ...]:
     window = _window(ksize, strides, padding, "NHWC")
     return run_many("MaxPoolWithArgmax", x, include_batch_in_index=include_batch_in_index, **window)
+
+
+@ops.register("MaxPoolGradWithArgmax", "T, T, Targmax -> T", ignores="ksize strides padding")
+def route_to_argmax(
+    x: Tensor, dy: Tensor, places: Tensor, *, include_batch_in_index: bool = False
+) -> Tensor:
+    if not include_batch_in_index:
+        places = places + kr.arange(x.shape[0])[:, None, None, None] * math.prod(x.shape[1:])
+    return kr.reshape(kr.segment_sum(dy, places, x.size), x.shape)

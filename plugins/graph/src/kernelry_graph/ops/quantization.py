@@ -1,11 +1,13 @@
 """Fake quantisation, which models trained for 8-bit devices keep in their float graphs."""
 
+from typing import Literal
+
 import numpy as np
 
 import kernelry as kr
 from kernelry import Tensor
 from kernelry_graph.attributes import Array
-from kernelry_graph.ops.base import ops, require
+from kernelry_graph.ops.base import along, ops, other_axes, require
 
 
 @ops.register(
@@ -42,3 +44,34 @@ def fake_quantize_fixed(
 ) -> Tensor:
     low, high = np.array(min, np.float32), np.array(max, np.float32)
     return fake_quantize(x, low, high, num_bits=num_bits, narrow_range=narrow_range)
+
+
+@ops.register("QuantizeAndDequantizeV2 QuantizeAndDequantizeV4", "T, T, T -> T")
+def quantize_symmetrically(
+    x: Tensor,
+    low: Tensor,
+    high: Tensor,
+    *,
+    signed_input: bool = True,
+    num_bits: int = 8,
+    range_given: bool = False,
+    round_mode: Literal["HALF_TO_EVEN", "HALF_UP"] = "HALF_TO_EVEN",
+    narrow_range: bool = False,
+    axis: int = -1,
+) -> Tensor:
+    """Round to multiples of the smallest step that covers the range. Axis -1 means one range."""
+    require(0 < num_bits < 62, f"num_bits must be from 1 to 61, not {num_bits}")
+    if not range_given:
+        axes = None if axis == -1 else other_axes(x, axis)
+        low, high = kr.min(x, axis=axes, keepdims=True), kr.max(x, axis=axes, keepdims=True)
+    elif axis != -1:
+        low, high = along(low, axis, x), along(high, axis, x)
+    last = float(2 ** (num_bits - signed_input) - 1)
+    first = -last - (not narrow_range) if signed_input else 0.0
+    unbounded = float(np.finfo(x.dtype).max)
+    scale = kr.minimum(
+        kr.where(first * low > 0, first / low, unbounded),
+        kr.where(last * high > 0, last / high, unbounded),
+    )
+    levels = kr.clip(x * scale, first, last) if range_given else x * scale
+    return (kr.floor(levels + 0.5) if round_mode == "HALF_UP" else kr.round(levels)) / scale

@@ -197,3 +197,19 @@ def squares_to_batch(x: Tensor, paddings: Array, *, block_size: int) -> Tensor:
 @ops.register("BatchToSpace", "T, const Tidx -> T")
 def batch_to_squares(x: Tensor, crops: Array, *, block_size: int) -> Tensor:
     return batch_to_space(x, np.array([block_size] * 2), crops)
+
+
+@ops.register("DataFormatDimMap", "T -> T")
+def axes_in_format(axes: Tensor, *, src_format: str = "NHWC", dst_format: str = "NCHW") -> Tensor:
+    places = kr.asarray([dst_format.index(letter) for letter in src_format])
+    return kr.gather(places, axes % len(src_format))
+
+
+@ops.register("DataFormatVecPermute", "T -> T")
+def sizes_in_format(sizes: Tensor, *, src_format: str = "NHWC", dst_format: str = "NCHW") -> Tensor:
+    dropped = "NC" if sizes.shape[0] == len(src_format) - 2 else ""
+    source = [letter for letter in src_format if letter not in dropped]
+    require(sizes.shape[0] == len(source), f"the shape {sizes.shape} doesn't fit {src_format}")
+    return kr.gather(
+        sizes, kr.asarray([source.index(each) for each in dst_format if each in source])
+    )

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
+
 import kernelry as kr
 from kernelry import Tensor
 from kernelry_graph.attributes import Array
@@ -72,3 +74,12 @@ def pad(x: Tensor, paddings: Array, value: Array | None = None) -> Tensor:
 @ops.register("MirrorPad", "T, const Tpaddings -> T")
 def mirror_pad(x: Tensor, paddings: Array, *, mode: Literal["REFLECT", "SYMMETRIC"]) -> Tensor:
     return run("MirrorPad", x, paddings=integers(paddings), mode=mode.lower())
+
+
+@ops.register("MirrorPadGrad", "T, const Tpaddings -> T")
+def mirror_pad_gradient(
+    dy: Tensor, paddings: Array, *, mode: Literal["REFLECT", "SYMMETRIC"]
+) -> Tensor:
+    x = kr.zeros(tuple(integers(np.array(dy.shape) - paddings.sum(axis=1))), dtype=dy.dtype)
+    gradient: Tensor = kr.vjp(lambda x: mirror_pad(x, paddings, mode=mode), x)[1](dy)[0]
+    return gradient
