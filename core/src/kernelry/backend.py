@@ -15,6 +15,8 @@ from kernelry.errors import BackendError
 from kernelry.meta import Meta
 from kernelry.record import Program, Record
 
+FALLBACK_BACKEND = "cpu"
+
 
 class Usage(NamedTuple):
     """A backend's own count of its memory: buffers handed out, and bytes kept for reuse."""

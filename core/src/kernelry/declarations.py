@@ -68,6 +68,7 @@ def kernel(
     """Declare the decorated function as a backend's kernel; see `register_kernel`."""
 
     def decorate(function: Function) -> Function:
+        variant = getattr(function, "__name__", "") if override else None
         declare(
             lambda to: to.register_kernel(
                 name,
@@ -79,7 +80,7 @@ def kernel(
                 override=override,
             ),
             source=function,
-            key=("kernel", name_of(name), backend, override and getattr(function, "__name__", "")),
+            key=("kernel", name_of(name), backend, variant),
         )
         return function
 

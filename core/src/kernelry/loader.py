@@ -1,8 +1,10 @@
 """Finds plugins through entry points and loads each into the registry, whole or not at all."""
 
 import importlib
+import re
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from kernelry import declarations, dtypes, hooks
+from kernelry.backend import FALLBACK_BACKEND
 from kernelry.declarations import Declaration
 from kernelry.errors import PluginWarning, RegistryError
 from kernelry.registry import Owner, Registry, registry
@@ -39,20 +42,21 @@ class _Loader:
         self._manager = pluggy.PluginManager("kernelry")
         self._unloaded: list[tuple[Plugin, EntryPoint]] = []
         self._applied = 0
+        self._own: list[Declaration] = []
+        self._of_plugins: set[Declaration] = set()
         self._reported: set[tuple[str, str | None]] = set()
 
     def load(self) -> None:
-        from importlib.metadata import entry_points  # Costs a third of `import kernelry`.
+        from importlib.metadata import entry_points  # Slow to import.
 
         with registry.lock:
             if self.loaded or registry.finish_loading is not None:
                 return
-            found = sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name)
-            self._unloaded = [(_describe(entry), entry) for entry in found]
+            self._unloaded = _in_order(entry_points(group=ENTRY_POINT_GROUP))
             self.plugins = [plugin for plugin, _ in self._unloaded]
             self._manager = pluggy.PluginManager("kernelry")
             self._manager.add_hookspecs(hooks)
-            self._applied = 0
+            self._applied, self._own = 0, []
             registry.finish_loading = self._load_remaining
             try:
                 importlib.import_module("kernelry.specs.families")
@@ -75,6 +79,7 @@ class _Loader:
                 each for each in declarations.declared if not each.local or self._author(each)
             ]
             self.loaded = False
+            registry.removed_backends.clear()
             registry.roll_back(lambda _: True)
 
     def call_hook(self, name: str, arguments: dict[str, Any]) -> None:
@@ -91,6 +96,7 @@ class _Loader:
 
     def _load_remaining(self) -> None:
         # pluggy's own loader lets one failing entry point abort the rest.
+        self._apply_declarations()
         while self._unloaded:
             plugin, entry = self._unloaded.pop(0)
             with self._guarding(plugin), registry.owned_by(Owner(plugin.name, plugin)):
@@ -103,7 +109,7 @@ class _Loader:
                     )
                 self._manager.register(module, name=f"{plugin.name} {id(plugin)}")
                 self._call(plugin, "kernelry_register", {"registry": registry})
-        self._apply_declarations()
+            self._apply_declarations()
 
     def _call(self, plugin: Plugin, name: str, arguments: dict[str, Any]) -> None:
         hook = getattr(self._manager.hook, name, None)
@@ -117,10 +123,16 @@ class _Loader:
             self._applied += 1
             plugin = self._author(declaration)
             if plugin is None:
-                self._apply_own(declaration)
-            elif plugin.error is None:
+                if declaration not in self._of_plugins:  # Else its plugin was uninstalled.
+                    self._own.append(declaration)
+                continue
+            self._of_plugins.add(declaration)
+            if plugin.error is None:
                 with self._guarding(plugin), registry.owned_by(Owner(plugin.name, plugin)):
                     declaration.action(registry)
+        # The program's own come last, so that a conflict is never blamed on a plugin.
+        while self._own and not self._unloaded:
+            self._apply_own(self._own.pop(0))
 
     def _apply_own(self, declaration: Declaration) -> None:
         """Apply what the running program declared, over what it declared under the same key."""
@@ -171,12 +183,27 @@ class _Loader:
                 warnings.warn(f"{message} (see `kernelry doctor`)", PluginWarning, stacklevel=2)
 
 
-def _describe(entry: "EntryPoint") -> Plugin:
-    module = entry.value.partition(":")[0].strip()  # `entry.module` raises on a malformed value.
-    if entry.dist is None:
-        return Plugin(entry.name, module)
-    metadata = entry.dist.metadata
-    return Plugin(entry.name, module, metadata["Name"], metadata["Version"])
+def _in_order(entries: "Iterable[EntryPoint]") -> "list[tuple[Plugin, EntryPoint]]":
+    """Those that others depend on first. Order decides only who is left out in a conflict."""
+    found, dependents = [], Counter[str]()
+    for entry in entries:
+        # `entry.module` would raise on a malformed value.
+        plugin = Plugin(entry.name, entry.value.partition(":")[0].strip())
+        if entry.dist is not None:
+            metadata = entry.dist.metadata
+            plugin.distribution, plugin.version = metadata["Name"] or "", metadata["Version"] or ""
+            dependents.update(map(_project, metadata.get_all("Requires-Dist") or []))
+        found.append((plugin, entry))
+
+    def rank(plugin: Plugin) -> tuple[bool, int, str]:
+        needed = dependents[_project(plugin.distribution)]
+        return plugin.name != FALLBACK_BACKEND, -needed, plugin.name
+
+    return sorted(found, key=lambda pair: rank(pair[0]))
+
+
+def _project(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement)[0].lower().replace("_", "-")
 
 
 _loader = _Loader()

@@ -56,6 +56,7 @@ class Registry:
         self.version = 0
         self.listeners: list[Callable[[], None]] = []
         self.finish_loading: Callable[[], None] | None = None
+        self.removed_backends: dict[str, BackendConfig] = {}
         self._tables: dict[_Table, dict[str, list[_Entry]]] = {}
         self._owner = Owner(None, None)
         self._waiting_copies: list[_Copy] = []
@@ -172,8 +173,9 @@ class Registry:
 
     def unregister_backend(self, name: str) -> None:
         """Forget a backend's factory. Its kernels stay, for a factory registered later."""
-        self.backend(name)
+        config = self.backend(name)
         with self._changing():
+            self.removed_backends[name] = config
             del self._tables[_BACKENDS][name]
 
     def copy_registered_kernels(self, source: str, target: str) -> None:
@@ -200,6 +202,10 @@ class Registry:
         """The backend of that name, if one is registered."""
         config: BackendConfig | None = self._newest(_BACKENDS, name)
         return config
+
+    def home_of(self, kernel: KernelConfig) -> BackendConfig | None:
+        """The backend that a kernel was written for, be it removed; None for a portable one."""
+        return self.find_backend(kernel.origin) or self.removed_backends.get(kernel.origin)
 
     def backend(self, name: str) -> BackendConfig:
         """The backend of that name, or an error that lists those there are."""

@@ -14,6 +14,18 @@ def flatten(tree: Any) -> tuple[list[Any], Hashable]:
     return leaves, _structure(tree, leaves)
 
 
+def leaves_like(structure: Any, tree: Any) -> list[Any]:
+    """The parts of `tree` where `structure` has leaves; all its leaves where the two differ."""
+    if structure is None:
+        return [tree]
+    kind, keys, children = structure
+    if kind is dict and isinstance(tree, dict) and tree.keys() == set(keys):
+        tree = [tree[key] for key in keys]
+    if isinstance(tree, list | tuple) and len(tree) == len(children):
+        return [leaf for pair in zip(children, tree, strict=True) for leaf in leaves_like(*pair)]
+    return flatten(tree)[0]
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """A tree of the same structure, with `function(leaf)` for each leaf."""
     leaves, structure = flatten(tree)
@@ -27,7 +39,7 @@ def unflatten(structure: Hashable, leaves: Iterable[Any]) -> Any:
 
 def cache_key(value: Any) -> Hashable:
     """A key that tells apart values that Python calls equal: 1, True and 1.0; 0.0 and -0.0."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is int or kind is str or value is None:
         return value  # type: ignore[no-any-return]
     if kind is float:

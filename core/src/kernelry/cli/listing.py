@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import kernelry as kr
-from kernelry.engine.device import FALLBACK_BACKEND
+from kernelry.backend import FALLBACK_BACKEND
 from kernelry.loader import loaded_registry
 
 
@@ -20,24 +20,29 @@ def echo_table(rows: Iterable[Sequence[object]]) -> None:
         typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def provision(kernel: str, backend: str) -> str:
-    """How a backend gets a kernel, as far as the registry can tell without a call."""
+def provisions(backend: str) -> dict[str, str]:
+    """How a backend gets each kernel, as far as the registry can tell without a call."""
     registry = loaded_registry()
-    if candidates := registry.candidates(kernel, backend):
-        return "native" if registry.find_backend(candidates[-1].origin) else "portable"
-    if registry.get_composite(kernel):
-        return "composite"
-    if registry.last_resorts(kernel, backend):
-        return "portable"
-    host = backend != FALLBACK_BACKEND and provision(kernel, FALLBACK_BACKEND) != "unsupported"
-    return "fallback" if host else "unsupported"
+    on_host = {} if backend == FALLBACK_BACKEND else provisions(FALLBACK_BACKEND)
+    has_kernels = bool(registry.kernels_for_backend(backend))
+
+    def provision(kernel: str) -> str:
+        if candidates := registry.candidates(kernel, backend):
+            return "native" if registry.home_of(candidates[-1]) else "portable"
+        if has_kernels and registry.get_composite(kernel):
+            return "composite"
+        if registry.last_resorts(kernel, backend):
+            return "portable"
+        return "unsupported" if on_host.get(kernel) in (None, "unsupported") else "fallback"
+
+    return {spec.name: provision(spec.name) for spec in registry.specs()}
 
 
 def backends() -> None:
     """List the registered backends. `kernelry doctor` says which of them start."""
     rows: list[Sequence[object]] = [("backend", "priority", "plugin", "inherits", "kernels")]
     for config in kr.backends():
-        counts = Counter(provision(spec.name, config.name) for spec in kr.kernel_specs())
+        counts = Counter(provisions(config.name).values())
         summary = ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
         rows.append(
             (config.name, config.priority, config.plugin, " ".join(config.inherits), summary)
@@ -60,7 +65,8 @@ def kernels(
     ]
     if not chosen:
         raise kr.RegistryError(f"no kernel's name contains {' or '.join(names or [])}")
-    table = {name: {column: provision(name, column) for column in columns} for name in chosen}
+    found = {column: provisions(column) for column in columns}
+    table = {name: {column: found[column][name] for column in columns} for name in chosen}
     if as_json:
         typer.echo(json.dumps(table, indent=1))
     else:

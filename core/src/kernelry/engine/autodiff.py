@@ -1,7 +1,7 @@
 """Reverse-mode gradients of functions, to any order."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,12 +37,13 @@ def vjp(
     """
     watched = _Watched(primals)
     result = watched.tape.run(function, *watched.arguments())
-    outputs = [leaf._alias() for leaf in trees.flatten(result)[0] if isinstance(leaf, Tensor)]
+    leaves, structure = trees.flatten(result)
+    outputs = [leaf._alias() for leaf in leaves if isinstance(leaf, Tensor)]
     watched.tape.prune(outputs)
-    ends, single = [(output._token, output.meta) for output in outputs], isinstance(result, Tensor)
+    ends = [(output._token, output.meta) for output in outputs]
 
     def pullback(dy: Any) -> tuple[Any, ...]:
-        given = [dy] if single else trees.flatten(dy)[0]
+        given = trees.leaves_like(structure, dy)
         if len(given) != len(ends):
             raise GradientError(f"the function gave {len(ends)} tensors, but dy has {len(given)}")
         seeds = []
@@ -51,7 +52,7 @@ def vjp(
             if seed is not None and seed.meta != meta and is_differentiable(meta.dtype):
                 raise GradientError(f"dy is {seed.meta}, but the output that it is for is {meta}")
             seeds.append((token, seed))
-        return watched.gradients(seeds, keep=True)
+        return tuple(watched.gradients(seeds, keep=True))
 
     return result, pullback
 
@@ -135,7 +136,8 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         args = _snapshot(trees.map_leaves(_array_as_tensor, args))
-        inputs = [leaf._alias() for leaf in trees.flatten(args)[0] if isinstance(leaf, Tensor)]
+        leaves, structure = trees.flatten(args[0] if len(args) == 1 else args)
+        inputs = [leaf._alias() for leaf in leaves if isinstance(leaf, Tensor)]
         tapes = get_state().tapes
         # Only an outer tape, which differentiates `backward`, needs to know what it saved.
         probe = _Probe(tapes[-1:])
@@ -146,7 +148,7 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
         result, outputs, arrange = _renewed(pair[0])
         backward = pair[1]
         sources = [Source(x._token, x.meta, f"argument {n}") for n, x in enumerate(inputs)]
-        pull = Pull(lambda dys: trees.flatten(backward(arrange(dys)))[0], sources)
+        pull = Pull(lambda dys: _gradients_like(structure, backward(arrange(dys))), sources)
         given = {source.token for source in sources}
         others = [source for token, source in probe.sources.items() if token not in given]
         problem = f"{name} uses a watched tensor that is not a positional argument; pass it as one"
@@ -314,6 +316,11 @@ def _fresh(tensor: Tensor) -> Tensor:
 
 def _array_as_tensor(leaf: Any) -> Any:
     return asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _gradients_like(structure: Hashable, returned: Any) -> list[Any]:
+    """What a custom `backward` gave, flat. It leaves out the arguments that aren't tensors."""
+    return trees.flatten(trees.leaves_like(structure, returned))[0]
 
 
 def _snapshot(tree: Any) -> Any:

@@ -7,9 +7,10 @@ import numpy as np
 
 import kernelry
 from kernelry import dtypes
+from kernelry.backend import FALLBACK_BACKEND
 from kernelry.dtypes import DType, DTypeLike, as_dtype
 from kernelry.engine.context import get_state
-from kernelry.engine.device import FALLBACK_BACKEND, Device, open_device
+from kernelry.engine.device import Device, open_device
 from kernelry.engine.selection import active_device, use_backend
 from kernelry.engine.storage import Storage, upload, with_room
 from kernelry.engine.tensor import Tensor

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 Waiter: TypeAlias = Callable[[Awaitable[Backend]], Awaitable[Backend]]
 
-FALLBACK_BACKEND = "cpu"
-
 started: dict[str, "Device"] = {}
 """By label: a backend's name, or `name:device` for a further device of that backend."""
 

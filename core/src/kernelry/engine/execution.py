@@ -4,9 +4,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from kernelry.backend import FALLBACK_BACKEND
 from kernelry.call import KernelCall, Sized
 from kernelry.engine.context import changed, get_state, warn
-from kernelry.engine.device import FALLBACK_BACKEND, Device, open_device
+from kernelry.engine.device import Device, open_device
 from kernelry.engine.resolution import Plan, advice, resolve
 from kernelry.engine.selection import fallback_policy
 from kernelry.engine.storage import Storage, with_room

@@ -7,6 +7,7 @@ import numpy as np
 import kernelry
 
 if TYPE_CHECKING:
+    import kernelry.array.subscript
     from kernelry.engine.tensor import Tensor
 
 _OPERAND_TYPES = (int, float, complex, np.ndarray, np.generic, list, tuple)

@@ -9,11 +9,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from kernelry.backend import FALLBACK_BACKEND
 from kernelry.call import InputMeta, KernelCall, KernelFunc
 from kernelry.dtypes import dtype_name, float32, int32, kind_of
-from kernelry.engine.device import FALLBACK_BACKEND, Device, open_device, started
+from kernelry.engine.device import Device, open_device, started
 from kernelry.engine.recorder import Recorder
-from kernelry.entries import KernelConfig
+from kernelry.entries import BackendConfig, KernelConfig
 from kernelry.errors import BackendError, Declined, RecordingError
 from kernelry.loader import loaded_registry
 from kernelry.registry import registry
@@ -32,7 +33,8 @@ class Plan:
         run: The kernel bound to the call, taking one buffer for each tensor given.
         simple: One output of known shape from `run`, with nothing to convert or donate.
         free: A fallback that only brings in a dtype that the device lacks, and isn't counted.
-        on_host: For a fallback, the plan that cpu follows.
+        tentative: Only asks whether the call could run, and so runs no `setup` hook.
+        on_host: For a fallback that has run, the plan that cpu follows.
         declined: Why each candidate before the chosen one did not take the call.
     """
 
@@ -44,6 +46,7 @@ class Plan:
     run: Callable[..., Any] | None = None
     simple: bool = False
     free: bool = False
+    tentative: bool = False
     on_host: "Plan | None" = None
     output_bytes: int = 0
     declined: list[str] = field(default_factory=list)
@@ -57,9 +60,10 @@ def make_plan(
     return Plan(device, call) if call.casts else resolve(device, call)
 
 
-def resolve(device: Device, call: KernelCall) -> Plan:
+def resolve(device: Device, call: KernelCall, *, tentative: bool = False) -> Plan:
     """Walk the candidates for a validated call."""
     plan = Plan(device, dataclasses.replace(call, backend=device.backend, cache={}))
+    plan.tentative = tentative
     plan.output_bytes = sum(max(meta.nbytes, 0) for meta in call.outputs)
     found = _holds_dtypes(plan) and (
         _try_kernels(plan, registry.candidates(call.kernel, device.name))
@@ -77,16 +81,15 @@ def advice(plan: Plan) -> str:
     lines = list(dict.fromkeys(plan.declined))
     candidates = registry.candidates(name, here) + registry.last_resorts(name, here)
     if all(_mismatch(plan.device, config) for config in candidates):
-        names = (each.name for each in registry.backends() if each.name != here)
-        others = [other for other in names if registry.candidates(name, other)]
+        others = [each for each in registry.backends() if registry.candidates(name, each.name)]
+        others = [each for each in others if each.name != here]
         lines.insert(0, f"{here!r} has no kernel {name}{' that it can use' * bool(candidates)}")
         if others:
-            alike = [
-                other for other in others if _buffer_kind(other) == plan.device.backend.buffer_kind
-            ]
-            source = (alike or others)[0]
+            own = plan.device.backend.buffer_kind
+            source = next((each for each in others if _buffer_kind(each) == own), others[0]).name
+            listed = ", ".join(each.name for each in others)
             lines.append(
-                f"these backends have it: {', '.join(others)}. Copy their kernels with "
+                f"these backends have it: {listed}. Copy their kernels with "
                 f"kr.copy_registered_kernels({source!r}, {here!r}), or inherit them with "
                 f"kr.register_backend({here!r}, factory, inherits=[{source!r}])"
             )
@@ -113,7 +116,7 @@ def _try_kernels(plan: Plan, candidates: list[KernelConfig]) -> bool:
     for config in candidates:
         reason = _objection(plan, config)
         if reason is None:
-            plan.kind = "native" if registry.find_backend(config.origin) else "portable"
+            plan.kind = "native" if registry.home_of(config) else "portable"
             plan.config, plan.kernel_func = config, config.kernel_func
             plan.run = _bind(plan.call, config.kernel_func)
             spec = plan.call.spec
@@ -132,31 +135,28 @@ def _objection(plan: Plan, config: KernelConfig) -> str | None:
         return verdict
     if verdict is not None and not verdict:
         return "it does not support this call"
-    return plan.device.set_up(config)
+    return None if plan.tentative else plan.device.set_up(config)
 
 
 def _mismatch(device: Device, config: KernelConfig) -> str | None:
-    if config.origin == device.name:
+    home = registry.home_of(config)
+    if home is None or home.name == device.name:
         return None
-    wanted, own = _buffer_kind(config.origin, may_start=True), device.backend.buffer_kind
+    wanted, own = _buffer_kind(home), device.backend.buffer_kind
+    if wanted is None and home is registry.find_backend(home.name):
+        try:
+            wanted = open_device(home.name).backend.buffer_kind
+        except BackendError:
+            return f"{home.name!r} does not start, so the kind of its buffers is unknown"
     if wanted in (None, own):
         return None
     return f"it takes buffers of the kind {wanted!r}, and {device.name!r} has {own!r}"
 
 
-def _buffer_kind(name: str, *, may_start: bool = False) -> str | None:
-    """The kind of buffer that a backend's kernels take; None for kernels that fit any."""
-    config = registry.find_backend(name)
-    if config is None:
-        return None
-    if stated := config.stated("buffer_kind"):
-        return str(stated)
-    if not may_start and name not in started:
-        return None
-    try:
-        return open_device(name).backend.buffer_kind
-    except BackendError:
-        return f"whatever {name} has"
+def _buffer_kind(config: BackendConfig) -> object:
+    """The kind of a backend's buffers, if that is known without starting it."""
+    device = started.get(config.name)
+    return device.backend.buffer_kind if device else config.stated("buffer_kind") or None
 
 
 def _bind(call: KernelCall, kernel_func: KernelFunc) -> Callable[..., Any]:
@@ -186,7 +186,7 @@ def _try_composite(plan: Plan) -> bool:
         with contextlib.suppress(RecordingError):
             recorder.run(composite, call, *inputs)
         for step in recorder.steps:
-            part = resolve(plan.device, step.call)
+            part = resolve(plan.device, step.call, tentative=plan.tentative)
             if part.kind == "unsupported" or (part.kind == "fallback" and not part.free):
                 plan.declined.append(f"its composite needs {step.call}, which does not run here")
                 return False
@@ -199,9 +199,7 @@ def _try_composite(plan: Plan) -> bool:
 def _try_host(plan: Plan) -> None:
     if registry.find_backend(FALLBACK_BACKEND) is None:
         plan.declined.append(f"there is no {FALLBACK_BACKEND} backend to fall back to")
-        return
-    on_host = resolve(open_device(FALLBACK_BACKEND), plan.call)
-    if on_host.kind == "unsupported":
+    elif resolve(open_device(FALLBACK_BACKEND), plan.call, tentative=True).kind == "unsupported":
         plan.declined.append(f"{FALLBACK_BACKEND} cannot run it either")
     else:
-        plan.kind, plan.on_host = "fallback", on_host
+        plan.kind = "fallback"

@@ -7,9 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 import kernelry
+from kernelry.backend import FALLBACK_BACKEND
 from kernelry.dtypes import DType, DTypeLike, dtype_name, kind_of
 from kernelry.engine.context import get_state, user_line
-from kernelry.engine.device import FALLBACK_BACKEND, Device
+from kernelry.engine.device import Device
 from kernelry.engine.operators import Operators
 from kernelry.engine.selection import active_device, use_backend
 from kernelry.engine.storage import DISPOSED, Storage, release_dropped, upload

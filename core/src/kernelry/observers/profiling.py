@@ -5,12 +5,12 @@ import os
 import threading
 import time as clock
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kernelry.backend import Span, Timer
+from kernelry.backend import FALLBACK_BACKEND, Span, Timer
 from kernelry.engine.context import changed, get_state
-from kernelry.engine.device import FALLBACK_BACKEND, Device, open_device
+from kernelry.engine.device import Device, open_device
 from kernelry.engine.resolution import Plan
 from kernelry.engine.selection import active_device
 from kernelry.engine.storage import release_dropped
@@ -81,7 +81,7 @@ class Profile:
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace, which Perfetto opens: a track a backend, kernels end to end."""
         import json
-        from pathlib import Path  # These two would be a tenth of `import kernelry`.
+        from pathlib import Path  # Both are slow to import.
 
         tracks = {name: n for n, name in enumerate(dict.fromkeys(e.backend for e in self.kernels))}
         events: list[dict[str, Any]] = [
@@ -196,8 +196,8 @@ class _Profiler:
             if event.implementation != "compiled":
                 spans = [Span("", sum(span.seconds for span in spans))]
             for name, seconds in spans:
-                fields = vars(event) | {"kernel": name or event.kernel, "device_seconds": seconds}
-                self.profile.kernels.append(KernelEvent(**fields))
+                timed = replace(event, kernel=name or event.kernel, device_seconds=seconds)
+                self.profile.kernels.append(timed)
 
     def _time(
         self,

@@ -122,8 +122,9 @@ class _Jitted:
             self._counts[device.label] += 1
             if self._counts[device.label] == RECORDINGS_BEFORE_WARNING:
                 self._warn(
-                    f"has been recorded {RECORDINGS_BEFORE_WARNING} times. Each new shape or Python value "
-                    "records it again; pass what changes as a 0-d tensor, and keep shapes fixed"
+                    f"has been recorded {RECORDINGS_BEFORE_WARNING} times. Each new shape or "
+                    "Python value records it again; pass what changes as a 0-d tensor, and keep "
+                    "shapes fixed"
                 )
             try:
                 recording = _Recording(self._function, device, structure, leaves)
@@ -181,7 +182,7 @@ class _Recording:
         inputs: dict[int, Tensor] = {value: leaves[n] for n, value in self._arguments.items()}
         inputs.update(self._variables)
         outputs = iter(self._replay(inputs))
-        returned = list(self._others)
+        returned: list[Any] = list(self._others)
         for place in self._places:
             returned[place] = next(outputs)
             returned[place]._token = None

@@ -1,0 +1,178 @@
+"""Discovery, plugins that fail, the command, and what importing costs."""
+
+import itertools
+import json
+import subprocess
+import sys
+import textwrap
+import types
+import warnings
+
+import pytest
+from typer.testing import CliRunner
+
+import kernelry as kr
+from kernelry.cli import make_app
+
+HEADER = "import kernelry as kr\nfrom kernelry_cpu import CpuBackend\nKERNELRY_API = 1\n"
+HALF_WAY = """
+registry.register_backend("half", CpuBackend, priority=900)
+registry.register_kernel("Sqrt", "cpu", lambda call, x: x, override=True)
+registry.register_gradient("Sqrt", lambda *args: {}, override=True)
+registry.copy_registered_kernels("cpu", "half")
+"""
+
+
+def registering(body):
+    body = textwrap.indent(textwrap.dedent(body), "    ")
+    return f"{HEADER}@kr.hookimpl\ndef kernelry_register(registry):\n{body}\n"
+
+
+@pytest.fixture
+def install(fresh, tmp_path, monkeypatch):
+    """Installs a plugin from its source. Such plugins load in the order of their names."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    def add(name, source):
+        module = f"{name}_{tmp_path.name}"
+        (tmp_path / f"{module}.py").write_text(source)
+        folder = tmp_path / f"{module}-1.0.dist-info"
+        folder.mkdir()
+        (folder / "METADATA").write_text(f"Name: {module}\nVersion: 1.0\n")
+        (folder / "entry_points.txt").write_text(f"[kernelry]\n{module} = {module}\n")
+        monkeypatch.syspath_prepend(tmp_path)  # Also drops the import system's listings.
+        kr.reset()
+        return module
+
+    return add
+
+
+def command(*arguments):
+    result = CliRunner().invoke(make_app(), arguments, catch_exceptions=False)
+    assert result.exit_code == 0
+    return result.output
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "cause"),
+    [
+        ("aaa", "raise ImportError('no libfoo')", "ImportError: no libfoo"),
+        ("aaa", "import sys; sys.exit(3)", "SystemExit: 3"),
+        ("aaa", registering(HALF_WAY + "raise OSError('half-way')"), "OSError: half-way"),
+        ("zzz", registering(HALF_WAY + "raise OSError('half-way')"), "OSError: half-way"),
+        ("aaa", registering(HALF_WAY + "kr.get_kernel('Sqrt', 'half'); 1 / 0"), "ZeroDivision"),
+        ("aaa", registering(HALF_WAY + "registry.copy_registered_kernels('x', 'y')"), "'x'"),
+        ("aaa", registering(HALF_WAY) + "KERNELRY_API = 2", "KERNELRY_API = 2"),
+        ("aaa", registering(HALF_WAY) + "del KERNELRY_API", "KERNELRY_API = None"),
+        ("zzz", registering(HALF_WAY) + "kr.kernel('Exp', 'cpu')(lambda call, x: x)", "already"),
+        ("aaa", registering("registry.register_kernel('Sqrt', 'cpu', print)"), "already"),
+        ("aaa", registering("registry.register_gradient('Sqrt', print)"), "already"),
+        ("aaa", registering("registry.register_backend('cpu', print)"), "already"),
+    ],
+    ids=itertools.count(),
+)
+def test_a_plugin_that_fails_is_rolled_back_whole_and_reported_once(install, name, source, cause):
+    name = install(name, source)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        kr.set_backend("cpu")
+        assert kr.value_and_grad(kr.sqrt)(4.0) == (2, 0.25)
+        kr.reset()
+        assert [each.name for each in kr.plugins() if each.error] == [name]
+    [warning] = caught
+    assert warning.category is kr.PluginWarning
+    assert name in str(warning.message) and cause in str(warning.message)
+    assert (kr.find_backend_factory("half"), kr.kernels_for_backend("half")) == (None, [])
+
+
+@pytest.mark.parametrize("names", [("aaa", "bbb", "ccc"), ("zzz", "yyy", "bbb")])
+def test_plugins_build_on_each_other_in_any_order(install, names):
+    sources = (
+        """
+        registry.register_backend("second", CpuBackend)
+        registry.copy_registered_kernels("first", "second")
+        """,
+        """
+        registry.register_backend("first", CpuBackend)
+        registry.copy_registered_kernels("cpu", "first")
+        registry.register_kernel("Exp", "first", lambda call, x: x * 0 + 7, override=True)
+        """,
+        """
+        inner = kr.get_kernel("Sqrt", "cpu").kernel_func
+        registry.register_kernel("Sqrt", "cpu", lambda *args: -inner(*args), override=True)
+        """,
+    )
+    modules = [install(n, registering(source)) for n, source in zip(names, sources, strict=True)]
+    with kr.use_backend("second"), kr.fallback("error"):
+        assert (float(kr.sqrt(4.0)), float(kr.exp(0.0)), float(kr.abs(-1.0))) == (-2, 7, 1)
+    assert kr.get_kernel("Sqrt", "cpu").plugin == modules[2]
+
+
+def test_a_plugin_can_look_up_what_it_has_just_copied(install):
+    source = """
+    registry.register_backend("custom", CpuBackend)
+    registry.copy_registered_kernels("cpu", "custom")
+    inner = kr.get_kernel("Sqrt", "custom").kernel_func
+    registry.register_kernel("Sqrt", "custom", lambda *args: -inner(*args), override=True)
+    """
+    install("aaa", registering(source))
+    with kr.use_backend("custom"), kr.fallback("error"):
+        assert float(kr.sqrt(4.0)) == -2
+
+
+def test_a_plugin_adds_a_command(install):
+    source = "@kr.hookimpl\ndef kernelry_commands(app):\n    app.command('hi')(lambda: print('ho'))"
+    install("aaa", HEADER + source)
+    assert command("hi") == "ho\n"
+
+
+def test_the_listings_say_which_backend_has_which_kernel_and_how(fresh):
+    kr.register_backend("bare", lambda: 1 / 0, priority=77)
+    assert command("backends").splitlines()[1].split()[:2] == ["bare", "77"]
+    table = json.loads(command("kernels", "sqrt", "--json"))
+    assert (table["Sqrt"]["cpu"], table["Sqrt"]["bare"]) == ("native", "fallback")
+
+
+def test_the_listing_counts_a_composite_only_where_its_kernels_could_run(fresh):
+    kr.register_backend("bare", lambda: 1 / 0)
+    table = json.loads(command("kernels", "--backend", "bare", "--json"))
+    assert {row["bare"] for row in table.values()} == {"fallback"}
+
+
+@pytest.mark.filterwarnings("ignore::kernelry.PluginWarning")
+def test_doctor_names_a_failed_plugin_a_missing_driver_and_one_that_aborts(install):
+    install("aaa", "raise ImportError('no libfoo')")
+    source = """
+    import os
+    def missing():
+        raise kr.BackendError("no driver; install libbar")
+    registry.register_backend("missing", missing)
+    registry.register_backend("fatal", os.abort)
+    """
+    install("bbb", registering(source))
+    for config in kr.backends():
+        if config.name not in ("cpu", "missing", "fatal"):
+            kr.remove_backend(config.name)
+    report = " ".join(command("doctor").split())
+    assert "FAILED: ImportError: no libfoo" in report
+    assert (
+        "missing: DOES NOT START the backend 'missing' did not start: no driver; install" in report
+    )
+    assert "fatal: DOES NOT START it aborts the process" in report
+    assert "cpu: ok" in report and "The default backend is cpu" in report
+
+
+def test_importing_and_making_a_meta_load_no_plugin_and_nothing_slow():
+    code = "import sys, kernelry as kr; kr.Meta((), kr.float32); print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not {name for name in modules if name.startswith("kernelry_")}
+    assert not modules & {"typer", "rich", "asyncio", "importlib.metadata"}
+
+
+def test_the_namespace_shows_its_public_names_alone():
+    shown = {name for name in dir(kr) if not name.startswith("__")}
+    modules = {name for name in shown if isinstance(getattr(kr, name), types.ModuleType)}
+    assert (shown, modules) == (set(kr.__all__), {"dtypes", "fft", "random"})
+    with pytest.raises(AttributeError, match="no attribute 'nothing'"):
+        _ = kr.nothing
