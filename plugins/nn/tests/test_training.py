@@ -60,6 +60,20 @@ def test_recomputing_activations_changes_nothing_even_with_dropout():
     assert_same_weights(weights, expected, 1e-6)
 
 
+def test_recomputing_saves_memory_and_large_hidden_layers_do_it_unasked(monkeypatch):
+    def step(**settings):
+        trainer = nn.Trainer(nn.GPT(replace(CONFIG, layers=4)), nn.Settings(**settings))
+        with kr.profile() as profile:
+            norm = float(trainer.step([batch(0, rows=64)], 0.01).gradient_norm)
+        return norm, profile.peak_bytes
+
+    kept, recomputed = step(), step(recompute=True)
+    monkeypatch.setattr("kernelry_nn.gpt._BYTES_WORTH_RECOMPUTING", 0)
+    norms, peaks = zip(kept, step(), recomputed, strict=True)
+    assert norms == pytest.approx([kept[0]] * 3, rel=1e-6)
+    assert peaks[0] > 1.1 * peaks[1] > 1.5 * peaks[2]
+
+
 def test_an_orthogonal_step_is_at_right_angles_to_each_weight():
     before = nn.GPT(CONFIG).arrays()
     _, after = trained([batch(0)], steps=1, optimizer="sgd", weight_decay=0, orthogonal=True)

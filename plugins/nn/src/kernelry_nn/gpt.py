@@ -15,6 +15,10 @@ from kernelry_nn.kernels.calls import product
 from kernelry_nn.kernels.checks import DType, cast, require
 from kernelry_nn.layers import Arrays, Dropout, Embedding, LayerNorm, Linear, Module, RMSNorm
 
+# GELU's output is a quarter of what a block keeps for its gradient, and one cheap pass to make
+# again: under `kr.jit` the second run of the product after it is dead work, and dropped.
+_BYTES_WORTH_RECOMPUTING = 64 << 20
+
 
 @dataclass(frozen=True)
 class GPTConfig:
@@ -117,8 +121,12 @@ class Block(Module):
         attended = self._attend(self.qkv(self.attention_norm(x)), batch, keys[0], cache)
         x = x + self.dropout(self.projection(kr.reshape(attended, x.shape)), keys[1])
         hidden = self.up(self.hidden_norm(x))
-        hidden = functional.gelu(hidden, approximate=self.config.approximate_gelu)
-        return x + self.dropout(self.down(hidden), keys[2])
+        large = hidden.meta.nbytes >= _BYTES_WORTH_RECOMPUTING
+        narrowed = kr.checkpoint(self._narrow)(hidden) if large else self._narrow(hidden)
+        return x + self.dropout(narrowed, keys[2])
+
+    def _narrow(self, hidden: kr.Tensor) -> kr.Tensor:
+        return self.down(functional.gelu(hidden, approximate=self.config.approximate_gelu))
 
     def _attend(
         self,
