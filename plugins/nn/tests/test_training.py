@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -63,15 +64,19 @@ def test_recomputing_activations_changes_nothing_even_with_dropout():
 def test_recomputing_saves_memory_and_large_hidden_layers_do_it_unasked(monkeypatch):
     def step(**settings):
         trainer = nn.Trainer(nn.GPT(replace(CONFIG, layers=4)), nn.Settings(**settings))
+        gc.collect()
+        before = kr.memory().num_bytes
         with kr.profile() as profile:
             norm = float(trainer.step([batch(0, rows=64)], 0.01).gradient_norm)
-        return norm, profile.peak_bytes
+        return norm, profile.peak_bytes - before
 
     kept, recomputed = step(), step(recompute=True)
     monkeypatch.setattr("kernelry_nn.gpt._BYTES_WORTH_RECOMPUTING", 0)
     norms, peaks = zip(kept, step(), recomputed, strict=True)
     assert norms == pytest.approx([kept[0]] * 3, rel=1e-6)
-    assert peaks[0] > 1.1 * peaks[1] > 1.5 * peaks[2]
+    hidden_bytes = 64 * CONFIG.context * 4 * CONFIG.width * 4
+    assert peaks[0] - peaks[1] >= 3 * hidden_bytes  # at the peak, only one of four is needed
+    assert peaks[2] < peaks[0] / 2
 
 
 def test_an_orthogonal_step_is_at_right_angles_to_each_weight():
