@@ -243,6 +243,23 @@ def test_nested_checkpoints_see_closures_and_go_to_second_order():
     assert (float(kr.grad(function)(2.0)), float(kr.grad(kr.grad(function))(2.0))) == (32, 48)
 
 
+def test_a_checkpoint_refuses_a_closure_that_changed_before_its_second_run():
+    def function(weights):
+        x = kr.asarray(1.0)
+        for weight in weights:
+            x = kr.checkpoint(lambda x: x * weight)(x)  # noqa: B023
+        return x
+
+    with pytest.raises(kr.GradientError, match="a loop's variable"):
+        kr.grad(function)([2.0, 3.0])
+
+
+def test_a_checkpoint_around_a_custom_gradient_an_inner_gradient_and_an_unchanged_input():
+    doubling = kr.custom_gradient(lambda x: (x, lambda dy: dy * 2))
+    block = kr.checkpoint(lambda a, b, c: (doubling(a), kr.grad(kr.square)(b), c))
+    assert kr.grad(lambda tree: sum(block(*tree)))((1.0, 1.0, 1.0)) == (2, 2, 1)
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, kr.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_checkpoint_draws_the_same_dropout_again_and_changes_variables_once(wrap, depth):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import inspect
 import pickle
 import weakref
@@ -61,7 +62,7 @@ def test_a_tensor_that_escapes_a_recording_says_so():
     kr.jit(lambda x: escaped.append(x + 1))(kr.ones(1))
     with pytest.raises(kr.RecordingError, match="return it from the function"):
         escaped[0] + 1
-    with pytest.raises(kr.RecordingError, match="make it a kr.Variable"):
+    with pytest.raises(kr.RecordingError, match=r"make it a kr\.Variable"):
         kr.jit(lambda x: outside.__iadd__(x))(kr.ones(1))
     with pytest.raises(kr.RecordingError, match="signature"):
         kr.jit(lambda x: x)({1, 2})
@@ -127,6 +128,17 @@ def test_dead_and_repeated_work_is_dropped_and_constants_are_folded():
     function(kr.ones(1))
     seen = kr.profile(function, kr.ones(1))
     assert [event.kernel for event in seen.kernels] == ["Sin", "Multiply", "Add"]
+
+
+def test_a_recording_holds_no_memory_for_the_numbers_in_its_function():
+    function, x = kr.jit(lambda x: x * 3 + 1), kr.ones(4)
+    gc.collect()
+    before = kr.memory()
+    function(x)
+    assert (kr.memory().num_tensors, kr.memory().num_bytes) == (
+        before.num_tensors,
+        before.num_bytes,
+    )
 
 
 def test_a_shape_that_depends_on_data_runs_unrecorded_with_a_warning():

@@ -38,4 +38,6 @@ else:
         offered = vars(_import_module("kernelry.api"))
         public = sorted(name for name in offered if not name.startswith("_"))
         standard = [name for name in offered if name.startswith("__array_")]
-        globals().update({name: offered[name] for name in public + standard}, __all__=public)
+        for name in public + standard:
+            globals().setdefault(name, offered[name])
+        globals()["__all__"] = public

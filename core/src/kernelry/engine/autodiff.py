@@ -37,8 +37,7 @@ def vjp(
     """
     watched = _Watched(primals)
     result = watched.tape.run(function, *watched.arguments())
-    leaves, structure = trees.flatten(result)
-    outputs = [leaf._alias() for leaf in leaves if isinstance(leaf, Tensor)]
+    outputs, structure = _tensors_in(result), trees.flatten(result)[1]
     watched.tape.prune(outputs)
     ends = [(output._token, output.meta) for output in outputs]
 
@@ -136,8 +135,10 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         args = _snapshot(trees.map_leaves(_array_as_tensor, args))
-        leaves, structure = trees.flatten(args[0] if len(args) == 1 else args)
-        inputs = [leaf._alias() for leaf in leaves if isinstance(leaf, Tensor)]
+        inputs, (_, structure) = (
+            _tensors_in(args),
+            trees.flatten(args[0] if len(args) == 1 else args),
+        )
         tapes = get_state().tapes
         # Only an outer tape, which differentiates `backward`, needs to know what it saved.
         probe = _Probe(tapes[-1:])
@@ -175,18 +176,24 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         probe, log = _Probe(state.tapes), _VariableLog()
         with changed(tapes=(probe,), variables=log):
             returned = function(*args, **kwargs)
-            probe.watches(
-                [x._current() for x in trees.flatten(returned)[0] if isinstance(x, Tensor)]
-            )
+            probe.watches(_tensors_in(returned))
         result, outputs, _ = _renewed(returned)
 
         def recompute() -> list[Tensor]:
             again, keywords = _snapshot(saved)
             if (recorder := get_state().recorder) is not None:
                 recorder.round += 1
-            with changed(variables=_VariableReplay(log.first_values)):
-                leaves, _ = trees.flatten(function(*again, **keywords))
-                return [leaf._alias() for leaf in leaves if isinstance(leaf, Tensor)]
+            tapes = get_state().tapes
+            second = _Probe(tapes[-1:])
+            with changed(tapes=(second, *tapes), variables=_VariableReplay(log.first_values)):
+                outputs = _tensors_in(function(*again, **keywords))
+            second.watches(outputs)
+            if any(second.tracks(token) and token not in second.sources for token in probe.sources):
+                raise GradientError(
+                    f"{name} used other tensors when it was run again: something that it closes "
+                    "over, such as a loop's variable, has changed; pass that as an argument"
+                )
+            return outputs
 
         for tape in state.tapes:
             wanted = [source for source in probe.sources.values() if tape.tracks(source.token)]
@@ -316,6 +323,10 @@ def _fresh(tensor: Tensor) -> Tensor:
 
 def _array_as_tensor(leaf: Any) -> Any:
     return asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf._alias() for leaf in trees.flatten(tree)[0] if isinstance(leaf, Tensor)]
 
 
 def _gradients_like(structure: Hashable, returned: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from kernelry.dtypes import DType, DTypeLike, as_dtype
 from kernelry.engine.context import get_state
 from kernelry.engine.device import Device, open_device
 from kernelry.engine.selection import active_device, use_backend
-from kernelry.engine.storage import Storage, upload, with_room
+from kernelry.engine.storage import Storage, upload, upload_constant
 from kernelry.engine.tensor import Tensor
 from kernelry.errors import DTypeError, InvalidArgumentError, KernelryError
 from kernelry.loader import loaded_registry
@@ -95,11 +95,10 @@ def scalar(value: complex, dtype: DType) -> Tensor:
         if device is not None and device.backend.has_dtype(dtype):
             if len(device.scalars) >= MAX_CACHED_SCALARS:
                 device.scalars.clear()
-            buffer = with_room(device, meta, meta.nbytes, device.backend.upload, array)
-            storage = device.scalars[key] = Storage(device, buffer, meta)
+            storage = device.scalars[key] = upload_constant(device, array, meta)
         else:
             storage = Storage(None, array, meta)
-        storage.constant = array
+            storage.constant = array
     return Tensor(storage.meta, storage)
 
 

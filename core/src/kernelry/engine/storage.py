@@ -91,6 +91,14 @@ def upload(device: "Device", array: np.ndarray[Any, Any], meta: Meta) -> Storage
     return Storage(device, buffer, meta, array.nbytes)
 
 
+def upload_constant(device: "Device", array: np.ndarray[Any, Any], meta: Meta) -> Storage:
+    """Copy one of the engine's own scalars to a device, where `kr.memory` leaves it out."""
+    buffer = with_room(device, meta, meta.nbytes, device.backend.upload, array)
+    storage = Storage(device, buffer, meta)
+    storage.constant = array
+    return storage
+
+
 def with_room(
     device: "Device", what: object, nbytes: int, action: Callable[..., Result], *arguments: Any
 ) -> Result:

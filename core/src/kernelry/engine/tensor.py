@@ -13,7 +13,7 @@ from kernelry.engine.context import get_state, user_line
 from kernelry.engine.device import Device
 from kernelry.engine.operators import Operators
 from kernelry.engine.selection import active_device, use_backend
-from kernelry.engine.storage import DISPOSED, Storage, release_dropped, upload
+from kernelry.engine.storage import DISPOSED, Storage, release_dropped, upload, upload_constant
 from kernelry.errors import DTypeError, InvalidArgumentError, RecordingError
 from kernelry.meta import Meta
 
@@ -226,7 +226,8 @@ class Tensor(Operators):
         storage = self._storage
         if storage.device is device:
             return storage
-        moved = upload(device, storage.read(self._meta), self._meta)
+        send = upload if storage.constant is None else upload_constant
+        moved = send(device, storage.read(self._meta), self._meta)
         if self._storage is storage:
             self._bind(moved, self._token)
         return moved
