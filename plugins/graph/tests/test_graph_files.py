@@ -73,9 +73,11 @@ def binary():
     return graph.to_graph_def().SerializeToString()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_text_graph_loads_in_any_order_and_repeats_its_last_value(tmp_path, encoding):
-    model = kg.load(write(tmp_path, TEXT.replace("\n", "\r\n").encode(encoding)))
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r"), ("utf-16", "\r\n")]
+)
+def test_a_text_graph_loads_in_any_order_and_repeats_its_last_value(tmp_path, encoding, newline):
+    model = kg.load(write(tmp_path, TEXT.replace("\n", newline).encode(encoding)))
     assert (model.inputs, model.outputs, model.tensor("y").shape) == (["x:0"], ["y:0"], (None, 2))
     assert model.run({"x": X})["y:0"].tolist() == [[-4, -3]]
 

@@ -82,7 +82,7 @@ def _cubic(gap: Array, blur: float, ringing: float) -> Array:
     b, c = blur, ringing
     near = np.polyval([12 - 9 * b - 6 * c, 12 * b + 6 * c - 18, 0, 6 - 2 * b], gap)
     far = np.polyval([-b - 6 * c, 6 * b + 30 * c, -12 * b - 48 * c, 8 * b + 24 * c], gap)
-    return np.where(gap < 1, near, far) * (gap < 2) / 6
+    return np.select([gap < 1, gap < 2], [near / 6, far / 6])
 
 
 def _lanczos(radius: int) -> tuple[float, Callable[[Array], Array]]:
