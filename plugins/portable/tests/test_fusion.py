@@ -172,3 +172,44 @@ def test_a_kernel_without_a_plan_replays_and_leaks_nothing(gpu_backend, own_kern
     assert jitted(x).tolist() == [-4, -6]
     kr.memory()
     assert backend.usage().buffers == held
+
+
+def test_a_checkpoint_under_jit_holds_less_and_gives_the_same_gradient(need_backend):
+    def layer(x, weight):
+        return kr.tanh(x) @ weight
+
+    def gradient_and_bytes(wrap):
+        def loss(weight, x):
+            for _ in range(8):
+                x = wrap(layer)(x, weight)
+            return kr.sum(x)
+
+        before = kr.find_backend("opengl").usage().bytes
+        step = kr.jit(kr.grad(loss))
+        gradient = step(normal(8, 8) / 3, normal(1024, 8, seed=1)).numpy()
+        kr.memory()
+        return step, gradient, kr.find_backend("opengl").usage().bytes - before
+
+    with kr.use_backend(need_backend("opengl")):
+        kr.memory()
+        recomputing = gradient_and_bytes(lambda f: kr.checkpoint(lambda x, w: f(f(x, w), w)))
+        keeping = gradient_and_bytes(lambda f: lambda x, w: f(f(x, w), w))
+    np.testing.assert_allclose(recomputing[1], keeping[1], rtol=1e-4, atol=1e-3)
+    assert recomputing[2] < 0.8 * keeping[2]
+
+
+def test_an_unrolled_loop_computes_what_a_rolled_one_does(backend, own_kernels):
+    @kr.spec
+    def Horner(x: kr.Meta) -> kr.Meta:
+        return x
+
+    @kp.kernel(Horner)
+    def horner(i, x):
+        total = kp.var(0.0)
+        for coefficient in kp.range(1, 8, 2, unroll=True):
+            total.set(total * x[i] + coefficient.astype(kp.float32))
+        return total
+
+    x = np.arange(5, dtype=np.float32)
+    assert kr.run_kernel("Horner", [x]).tolist() == np.polyval([1, 3, 5, 7], x).tolist()
+    assert "for (" not in kp.source("Horner", [x], dialect="opencl")

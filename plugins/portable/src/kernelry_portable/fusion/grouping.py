@@ -25,6 +25,10 @@ _NEGLIGIBLE = 6
 _LONGEST_INLINED = 400
 _LONGEST_ADDITION = 6000
 _DEEPEST = 40
+# A tail's result is held from its head's launch on. So a tail that stores more than a few bytes
+# besides moves up past only so many launches, or it would undo a checkpoint's recomputation.
+_FURTHEST_GROWTH = 4
+_SMALL = 4096
 
 
 @dataclass(eq=False)
@@ -157,12 +161,13 @@ class Grouping:
         for stage in stages:
             # Joining the last kernel that it depends on leaves everything else that it needs done.
             latest = max((last_writer.get(slot, -1) for slot in stage.reads), default=-1)
-            if latest < 0 or not self._try_tail(self.kernels[latest], stage):
+            is_near = len(self.kernels) - latest <= _FURTHEST_GROWTH
+            if latest < 0 or not self._try_tail(self.kernels[latest], stage, may_grow=is_near):
                 latest = len(self.kernels)
                 self.kernels.append(Kernel([stage]))
             last_writer |= dict.fromkeys(stage.writes, latest)
 
-    def _try_tail(self, kernel: Kernel, stage: Stage) -> bool:
+    def _try_tail(self, kernel: Kernel, stage: Stage, *, may_grow: bool) -> bool:
         head, tail = kernel.stages[0], _plain_map(stage)
         if tail is None or head.work is None or head.profile is None:
             return False
@@ -179,6 +184,8 @@ class Grouping:
             return False
         stages = [*kernel.stages, stage]
         stored = self.stored(stages)
+        if not may_grow and self._total(stored) > self._total(self.stored(kernel.stages)) + _SMALL:
+            return False
         if head.work.threads:
             stored = [*{*stored, *set(head.writes) - anchors}]
         loaded = {slot for each in stages for slot in each.reads}.difference(kernel.writes)
@@ -193,6 +200,9 @@ class Grouping:
 
         limits = self._target.limits
         return windows(bound) <= limits.bindings and windows(written) <= limits.outputs
+
+    def _total(self, slots: Iterable[Slot]) -> float:
+        return sum(self._bytes(slot, slot.size) for slot in slots)
 
     def _bytes(self, slot: Slot, elements: float) -> float:
         return min(slot.size, elements) * self._target.itemsize(slot.dtype)

@@ -81,7 +81,12 @@ def var(initial: Operand, dtype: DTypeLike | None = None) -> Var:
 
 
 def loop(
-    start: Operand, stop: Operand | None = None, step: int = 1, *, limit: int | None = None
+    start: Operand,
+    stop: Operand | None = None,
+    step: int = 1,
+    *,
+    limit: int | None = None,
+    unroll: bool = False,
 ) -> Iterator[Value]:
     """Loop on the device as `range` does; the Python body is traced once.
 
@@ -90,6 +95,8 @@ def loop(
         stop: The value that ends the loop.
         step: A positive host number.
         limit: The most trips, for bounds that come from data. The loop ends there.
+        unroll: Print the body once for each trip. The bounds must be compiled in. This gives the
+            code of a Python `for`, at the cost of tracing one trip.
     """
     if stop is None:
         start, stop = 0, start
@@ -105,7 +112,9 @@ def loop(
         raise mistake("the bounds of this kp.range come from data; give the most trips as limit=")
     trips = max(0, -(-int(span) // int(step)))
     node = builder.append("loop", INT32, first, last, stride, detail=trips)
-    node.location = author_location()
+    node.location, node.unrolled = author_location(), unroll
+    if unroll and any(bound.op != "constant" for bound in node.args):
+        raise mistake("an unrolled kp.range needs bounds that are compiled in; use kp.static")
     integers.bounded(node, first.low, max(first.low, last.high - 1), first, last)
     block = builder.open_block(node)
     # The counter is visible inside the loop only.
@@ -121,6 +130,8 @@ def break_if(condition: Value) -> None:
     builder = current()
     if not builder.loops:
         raise mistake("kp.break_if stands outside any kp.range")
+    if builder.loops[-1].unrolled:
+        raise mistake("kp.break_if cannot leave an unrolled kp.range")
     builder.append("break", None, as_node(condition, BOOL))
 
 

@@ -97,6 +97,8 @@ class Node:
     block: Block | None = None
     bodies: tuple[Block, ...] = ()
     location: str | None = None
+    #: Whether a loop is printed as one copy of its body for each trip.
+    unrolled: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -140,7 +142,10 @@ def count_trips(nodes: list[Node]) -> int:
     for node in nodes:
         # Diverging neighbours share the budget, so both arms of a branch count.
         inner = sum(count_trips(body.nodes) for body in node.bodies)
-        total += (node.detail + 1) * (inner + 1) if node.op == "loop" else inner
+        if node.unrolled:
+            total += node.detail * inner
+        else:
+            total += (node.detail + 1) * (inner + 1) if node.op == "loop" else inner
         if node.op == "atomic_add" and node.dtype == FLOAT32:
             total += _ATOMIC_RETRIES
     return total

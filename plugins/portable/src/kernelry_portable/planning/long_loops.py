@@ -72,6 +72,7 @@ def _rewrite(
             # An argument even in a specialised pass, so that the stretches share a program.
             start = start + Value(builder.leaf("argument", INT32, stretch[1].start)) * step
             stop = where(has_left, start, minimum(stop, start + len(stretch[1]) * step))
+            node.unrolled = False
             node.args, node.detail = (start.node, stop.node, step.node), len(stretch[1])
             builder.root.nodes.append(node)
             for variable, array in zip(variables, saved, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ from kernelry_portable.runtime import (
 _MAP_GROUP = 256
 # Threads that loop are few and slow, so smaller groups spread them over more of the device.
 _LOOPING_MAP_GROUP = 64
+
+_MOST_BUFFERS_TRIED = 512
 
 
 class Printed(NamedTuple):
@@ -109,21 +112,26 @@ def place_slots(
     needs = [[s for s in dict.fromkeys(task.slots) if isinstance(s, Slot)] for task in tasks]
     last_use = {slot: step for step, slots in enumerate(needs) for slot in slots}
     places |= {slot: backend.table(slot.table) for slot in last_use if slot.table is not None}
-    numbers: dict[Slot, int] = {}
+    first_use = {slot: step for step, slots in reversed(list(enumerate(needs))) for slot in slots}
+    nbytes = {slot: backend.stored_bytes(slot.meta) for slot in last_use if slot not in places}
     sizes: list[int] = []
-    free: list[int] = []
-    for step, slots in enumerate(needs):
-        for slot in (slot for slot in slots if slot not in places):
-            nbytes = backend.stored_bytes(slot.meta)
-            # A buffer of a very different size is better kept for a tensor like its last one.
-            fitting = [n for n in free if nbytes <= 2 * sizes[n] and sizes[n] <= 4 * nbytes + 4096]
-            if fitting:
-                number = min(fitting, key=lambda n: (sizes[n] < nbytes, abs(sizes[n] - nbytes)))
-                free.remove(number)
-                sizes[number] = max(sizes[number], nbytes)
-            else:
-                number = len(sizes)
-                sizes.append(nbytes)
-            numbers[slot], places[slot] = number, len(given) + number
-        free += [numbers[slot] for slot in slots if slot in numbers and last_use[slot] == step]
+    bookings: list[list[tuple[int, int]]] = []
+    # The largest come first, so a small tensor that lives long cannot tie up a large buffer.
+    for slot in sorted(nbytes, key=lambda slot: -nbytes[slot]):
+        span = first_use[slot], last_use[slot]
+        smallest_first = range(len(sizes))[: -_MOST_BUFFERS_TRIED - 1 : -1]
+        number = next((n for n in smallest_first if _is_free(bookings[n], span)), len(sizes))
+        if number == len(sizes):
+            sizes.append(nbytes[slot])
+            bookings.append([])
+        bisect.insort(bookings[number], span)
+        places[slot] = len(given) + number
     return places, sizes
+
+
+def _is_free(booked: list[tuple[int, int]], span: tuple[int, int]) -> bool:
+    """Whether a span of steps, ends included, meets none of these sorted and disjoint ones."""
+    later = bisect.bisect(booked, span)
+    return all(
+        end < span[0] or start > span[1] for start, end in booked[max(later - 1, 0) : later + 1]
+    )

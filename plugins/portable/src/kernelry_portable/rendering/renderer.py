@@ -224,10 +224,23 @@ class _Printer:
 
     def loop(self, node: Node) -> None:
         self.flush()
+        if node.unrolled:
+            self.unroll(node)
+            return
         name = self.texts[node] = self.new_name()
         self.line(self.spell(("loop",), *map(self.take, node.args), name=name))
         self.block(node.bodies[0])
         self.line("}")
+
+    def unroll(self, node: Node) -> None:
+        start = len(self.lines)
+        counter = self.texts[node] = f"\0{self.new_name()}\0"
+        self.line("{")
+        self.block(node.bodies[0])
+        self.line("}")
+        body = "\n".join(self.lines[start:])
+        trips = range(*(bound.detail for bound in node.args))
+        self.lines[start:] = [body.replace(counter, self.literal(trip, INT32)) for trip in trips]
 
     def branch(self, node: Node) -> None:
         condition = _bare(self.take(node.args[0]))

@@ -67,11 +67,13 @@ class _Panel:
         for (_, _, place), values in zip(self._copies, fetched, strict=True):
             self._memory.store4(slot * self._slot_size + place, values)
 
-    def factors(self, slot: kp.Value, lane: kp.Value, count: int, along: int) -> list[kp.Value]:
+    def factors(
+        self, slot: kp.Value, lane: kp.Value, count: int, along: kp.Value
+    ) -> list[kp.Value]:
         """A thread's `count` elements of one line, which lie in runs of four."""
-        base = slot * self._slot_size + lane * 4
+        base = slot * self._slot_size + lane * 4 + along * self._pitch
         offsets = range(0, self._extent, self._extent // count * 4)
-        return [x for at in offsets for x in self._memory.load4(base + (along * self._pitch + at))]
+        return [x for at in offsets for x in self._memory.load4(base + at)]
 
 
 def tiled_product(
@@ -103,7 +105,7 @@ def tiled_product(
         # The next panels are on their way from memory while these are multiplied.
         ahead = start + kp.minimum(step + 1, steps - 1) * tile.depth
         fetched = [panel.fetch(ahead, stop) for panel in (left, right)]
-        for along in range(tile.depth):
+        for along in kp.range(tile.depth, unroll=True):
             xs = left.factors(slot, row_lane, tile.thread_rows, along)
             ys = right.factors(slot, column_lane, tile.thread_columns, along)
             for x, line in zip(xs, sums, strict=True):
