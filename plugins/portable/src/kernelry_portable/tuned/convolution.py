@@ -119,6 +119,8 @@ def _channels_first(size: tuple[int, ...], channels: int) -> Callable[..., kp.Va
 
 def forward_product(geometry: kr.Geometry, out: kr.Meta) -> Product:
     """Describe a convolution."""
+    if geometry.in_channels == geometry.out_channels == 1:
+        raise kr.Declined("a filter of one channel has no operand to reuse")
     inner, columns = geometry.taps * geometry.in_channels, geometry.out_channels
     return Product(
         1,
