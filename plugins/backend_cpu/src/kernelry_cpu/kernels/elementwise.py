@@ -44,8 +44,11 @@ def _select(condition: Array, t: Array, e: Array) -> Array:
 
 
 def _sigmoid(x: Array) -> Array:
-    decay = np.exp(-np.abs(x))
-    return np.asarray(np.where(x < 0, decay, 1) / (1 + decay))
+    # Where the exponential overflows, the true result is below the smallest normal number.
+    result = np.asarray(np.negative(x))
+    np.exp(result, out=result)
+    result += 1
+    return np.asarray(np.divide(1, result, out=result))
 
 
 def _power(a: Array, b: Array) -> Array:
