@@ -84,7 +84,7 @@ def parse(data: bytes | str) -> Any:
         elif re.match(r"\s*(saved_model_schema_version|meta_graphs)\b", text):
             raise ModelFileError(f"this is a SavedModel, not a frozen graph; {FREEZE_ADVICE}")
         else:
-            text_format.ParseLines(re.split(r"\r\n?|\n", text), message, allow_unknown_field=True)
+            text_format.Parse(re.sub(r"\r\n?", "\n", text), message, allow_unknown_field=True)
     except (DecodeError, text_format.ParseError, RecursionError, UnicodeError) as error:
         kind = "binary" if text is None else "text"
         raise ModelFileError(
