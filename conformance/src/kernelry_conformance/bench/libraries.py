@@ -3,6 +3,7 @@
 Each library does the work in its own usual way: images are NHWC in kernelry and NCHW in the peers.
 """
 
+import ctypes
 import importlib
 import os
 from collections.abc import Callable
@@ -21,7 +22,10 @@ class Kernelry:
     """The active backend."""
 
     tanh, relu, softmax = staticmethod(kr.tanh), staticmethod(kr.relu), staticmethod(kr.softmax)
-    exp, wait = staticmethod(kr.exp), staticmethod(kr.synchronize)
+    exp = staticmethod(kr.exp)
+
+    def wait(self) -> None:
+        kr.synchronize()
 
     def tensor(self, array: Array) -> Any:
         backend = kr.find_backend(kr.get_backend())
@@ -65,6 +69,27 @@ class Kernelry:
 
     def average_pixels(self, x: Any) -> Any:
         return kr.mean(x, axis=(1, 2))
+
+
+class PortableOnly(Kernelry):
+    """A backend's device with the portable kernels alone, to show what its native ones gain."""
+
+    def __init__(self, backend: str) -> None:
+        self._name = f"{backend} without native kernels"
+        factory = kr.find_backend_factory(backend)
+        if factory is None:
+            raise NotComparable(f"the {backend} backend is not installed")
+        kr.register_backend(self._name, factory, priority=-1, inherits=["portable"], override=True)
+
+    def tensor(self, array: Array) -> Any:
+        return kr.asarray(array, device=self._name)
+
+    def prepare(self, function: Function, *, jit: bool) -> Function:
+        return kr.use_backend(self._name)(function)
+
+    def wait(self) -> None:
+        with kr.use_backend(self._name):
+            kr.synchronize()
 
 
 class _Peer:
@@ -140,11 +165,23 @@ class PyTorch(_Peer):
 
 
 class Tinygrad(_Peer):
-    """tinygrad on OpenCL, without its kernel search, and always under its jit."""
+    """tinygrad on the `opencl` backend's device, without its kernel search, under its jit."""
 
     def __init__(self) -> None:
         os.environ.setdefault("DEV", "CL")
         self._tinygrad = importlib.import_module("tinygrad")
+        try:
+            ours: Any = kr.find_backend("opencl")
+        except kr.BackendError as error:
+            raise NotComparable(str(error)) from None
+        if ours is None:
+            raise NotComparable("the opencl backend is not installed")
+        # Left alone, it takes the first platform, which may be a software one beside the GPU's.
+        runtime = importlib.import_module("tinygrad.runtime.ops_cl")
+        runtime.CLDevice.device_ids = [ctypes.cast(ours.device.int_ptr, runtime.cl.cl_device_id)]
+        theirs = self._tinygrad.Device["CL"].device_name.strip()
+        if theirs != ours.device_name:
+            raise NotComparable(f"it runs on {theirs}, not on {ours.device_name}")
 
     def tensor(self, array: Array) -> Any:
         return self._tinygrad.Tensor(array, device="CL").realize()

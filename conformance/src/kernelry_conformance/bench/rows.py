@@ -2,18 +2,29 @@
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 import kernelry as kr
-from kernelry_conformance.bench.libraries import Array, Function, Kernelry, PyTorch, Tinygrad
+from kernelry_conformance.bench.libraries import (
+    Array,
+    Function,
+    Kernelry,
+    PortableOnly,
+    PyTorch,
+    Tinygrad,
+)
 from kernelry_conformance.bench.resnet import resnet18
 from kernelry_conformance.bench.suite import Contender, Suite, Trial, check_close
 
 COMPUTE_BACKENDS = ("opencl", "webgpu", "opengl")
 CHECKED_ROWS = 64
+PEERS: Mapping[str, Callable[[], Any]] = {"pytorch": PyTorch, "tinygrad": Tinygrad}
+
+Targets: TypeAlias = Sequence[float] | Mapping[str, float]
+"""By backend, or in the order of `COMPUTE_BACKENDS`."""
 
 
 def add_rows(suite: Suite) -> None:
@@ -37,16 +48,18 @@ def add_rows(suite: Suite) -> None:
         (0.65, 0.5, 0.65),
     )
     _product(suite, (side // 4,) * 3, "float32", (), backends=None)
+    plain = {"its map kernel": functools.partial(PortableOnly, "webgl")}
+    _product(suite, (side // 2,) * 3, "float32", {"webgl": 3}, backends=["webgl"], peers=plain)
 
 
 def _product(
     suite: Suite,
     sizes: tuple[int, int, int],
     dtype: str,
-    targets: Sequence[float],
+    targets: Targets,
     *,
     transposes: tuple[bool, bool] = (False, False),
-    backends: Collection[str] | None = COMPUTE_BACKENDS,
+    **options: Any,
 ) -> None:
     (rows, inner, columns), (flip_a, flip_b) = sizes, transposes
     shapes = [
@@ -63,17 +76,8 @@ def _product(
 
     flips = ", a transposed" * flip_a + ", b transposed" * flip_b
     name = f"{dtype} matrix product, {rows}x{inner}x{columns}{flips}"
-    _add(
-        suite,
-        name,
-        shapes,
-        work,
-        reference,
-        targets,
-        dtype=dtype,
-        backends=backends,
-        view=_some_rows,
-    )
+    options.setdefault("backends", COMPUTE_BACKENDS)
+    _add(suite, name, shapes, work, reference, targets, dtype=dtype, view=_some_rows, **options)
 
 
 def _streaming(suite: Suite, side: int) -> None:
@@ -139,8 +143,9 @@ def _add(
     shapes: Sequence[tuple[int, ...]],
     work: Callable[[Any], Function],
     reference: Function,
-    targets: Sequence[float],
+    targets: Targets,
     *,
+    peers: Mapping[str, Callable[[], Any]] = PEERS,
     dtype: str = "float32",
     backends: Collection[str] | None = None,
     view: Function = np.asarray,
@@ -173,8 +178,10 @@ def _add(
     suite.add(
         name,
         contender(Kernelry),
-        {"pytorch": contender(PyTorch), "tinygrad": contender(Tinygrad)},
-        targets=dict(zip(COMPUTE_BACKENDS, targets, strict=False)),
+        {peer: contender(library) for peer, library in peers.items()},
+        targets=targets
+        if isinstance(targets, Mapping)
+        else dict(zip(COMPUTE_BACKENDS, targets, strict=False)),
         backends=backends,
         release=problem.cache_clear,
     )
@@ -182,4 +189,4 @@ def _add(
 
 def _some_rows(matrix: Array) -> Array:
     """Rows spread over a matrix, the first and last among them: all that a reference computes."""
-    return matrix[np.linspace(0, len(matrix) - 1, CHECKED_ROWS).astype(int)]
+    return np.asarray(matrix[np.linspace(0, len(matrix) - 1, CHECKED_ROWS).astype(int)])

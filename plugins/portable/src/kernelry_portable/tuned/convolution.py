@@ -1,6 +1,5 @@
 """Dense convolutions and their gradients as products with patches that are never stored."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -33,7 +32,8 @@ class _Images(NamedTuple):
         return cls(math.prod(size) * channels, spatial, 1 if channels_last else math.prod(size))
 
     def offset(self, coordinates: Sequence[kp.Value]) -> kp.Value:
-        return functools.reduce(operator.add, map(operator.mul, coordinates, self.spatial))
+        first, *rest = (at * step for at, step in zip(coordinates, self.spatial, strict=True))
+        return sum(rest, first)
 
 
 def _patches(geometry: kr.Geometry, *, pixels_are_outer: bool) -> Operand:
