@@ -44,14 +44,7 @@ from kernelry.dtypes import (
     uint32 as uint32,
     uint64 as uint64,
 )
-from kernelry.engine.autodiff import (
-    checkpoint as checkpoint,
-    custom_gradient as custom_gradient,
-    grad as grad,
-    stop_gradient as stop_gradient,
-    value_and_grad as value_and_grad,
-    vjp as vjp,
-)
+from kernelry.engine.autodiff import grad as grad, value_and_grad as value_and_grad, vjp as vjp
 from kernelry.engine.conversion import (
     asarray as asarray,
     from_dlpack as from_dlpack,
@@ -62,6 +55,11 @@ from kernelry.engine.dispatch import (
     explain as explain,
     infer as infer,
     run_kernel as run_kernel,
+)
+from kernelry.engine.gradient_control import (
+    checkpoint as checkpoint,
+    custom_gradient as custom_gradient,
+    stop_gradient as stop_gradient,
 )
 from kernelry.engine.recorder import trace as trace
 from kernelry.engine.scopes import (

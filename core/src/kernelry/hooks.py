@@ -1,7 +1,7 @@
 """The hooks that plugins implement.
 
 The core calls those below. A package may offer more through `kr.call_hook`: the conformance kit
-calls `kernelry_conformance(kit)` and `kernelry_benchmarks(suite)`, and the graph plugin
+calls `kernelry_conformance(kit)` and `kernelry_benchmarks(suite)`, the graph plugin
 `kernelry_graph_ops(ops)`, and the portable plugin `kernelry_dialects(dialects)`.
 """
 

@@ -1,24 +1,25 @@
 """Reverse-mode gradients of functions, to any order."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-
-import numpy as np
 
 from kernelry import trees
 from kernelry.dtypes import is_differentiable
-from kernelry.engine.context import changed, get_state
+from kernelry.engine.aliases import (
+    adopt_in_scope,
+    bring_here,
+    fresh_alias,
+    tensors_in,
+)
+from kernelry.engine.context import get_state
 from kernelry.engine.conversion import as_tensor, asarray
 from kernelry.engine.dispatch import dispatch
-from kernelry.engine.selection import active_device
 from kernelry.engine.tape import (
     Pull,
     Source,
     Tape,
     give_tokens,
-    missing_pull,
-    recomputing_pull,
     zeros,
 )
 from kernelry.engine.tensor import Tensor, Variable
@@ -37,7 +38,7 @@ def vjp(
     """
     watched = _Watched(primals)
     result = watched.tape.run(function, *watched.arguments())
-    outputs, structure = _tensors_in(result), trees.flatten(result)[1]
+    outputs, structure = tensors_in(result), trees.flatten(result)[1]
     watched.tape.prune(outputs)
     ends = [(output._token, output.meta) for output in outputs]
 
@@ -111,98 +112,6 @@ def grad(
     return evaluate
 
 
-def stop_gradient(tree: Any) -> Any:
-    """The same values, through which no gradient flows."""
-    with changed(tapes=()):
-        return _renewed(tree)[0]
-
-
-def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorate a function that returns `(output, backward)`, to be differentiated by `backward`.
-
-    `backward(dy)` gives a gradient, or None, for each tensor among the positional arguments. What
-    it needs from the forward pass, it saves by mentioning it.
-
-    >>> import kernelry as kr
-    >>> @custom_gradient
-    ... def straight_through(x):
-    ...     return kr.round(x), lambda dy: dy
-    >>> float(grad(straight_through)(0.3))
-    1.0
-    """
-    name = getattr(function, "__name__", "a custom_gradient function")
-
-    @functools.wraps(function)
-    def evaluate(*args: Any, **kwargs: Any) -> Any:
-        args = _snapshot(trees.map_leaves(_array_as_tensor, args))
-        inputs, (_, structure) = (
-            _tensors_in(args),
-            trees.flatten(args[0] if len(args) == 1 else args),
-        )
-        tapes = get_state().tapes
-        # Only an outer tape, which differentiates `backward`, needs to know what it saved.
-        probe = _Probe(tapes[-1:])
-        with changed(tapes=(*tapes[:-1], probe) if tapes else (), scope=None):
-            pair = function(*args, **kwargs)
-        if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
-            raise GradientError(f"{name} must return (output, backward), not {pair!r:.100}")
-        result, outputs, arrange = _renewed(pair[0])
-        backward = pair[1]
-        sources = [Source(x._token, x.meta, f"argument {n}") for n, x in enumerate(inputs)]
-        pull = Pull(lambda dys: _gradients_like(structure, backward(arrange(dys))), sources)
-        given = {source.token for source in sources}
-        others = [source for token, source in probe.sources.items() if token not in given]
-        problem = f"{name} uses a watched tensor that is not a positional argument; pass it as one"
-        for tape in tapes:
-            tape.add(name, outputs, [pull, missing_pull(problem, others)])
-        return result
-
-    return evaluate
-
-
-def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorate a function so that gradients recompute its insides rather than keep them.
-
-    The second run sees variables, random state included, as the first did, and changes none.
-    """
-    name = getattr(function, "__name__", "a checkpoint")
-
-    @functools.wraps(function)
-    def evaluate(*args: Any, **kwargs: Any) -> Any:
-        state = get_state()
-        if not state.tapes:
-            return function(*args, **kwargs)
-        saved = _snapshot((args, kwargs))
-        probe, log = _Probe(state.tapes), _VariableLog()
-        with changed(tapes=(probe,), variables=log):
-            returned = function(*args, **kwargs)
-            probe.watches(_tensors_in(returned))
-        result, outputs, _ = _renewed(returned)
-
-        def recompute() -> list[Tensor]:
-            again, keywords = _snapshot(saved)
-            if (recorder := get_state().recorder) is not None:
-                recorder.round += 1
-            tapes = get_state().tapes
-            second = _Probe(tapes[-1:])
-            with changed(tapes=(second, *tapes), variables=_VariableReplay(log.first_values)):
-                outputs = _tensors_in(function(*again, **keywords))
-            second.watches(outputs)
-            if any(second.tracks(token) and token not in second.sources for token in probe.sources):
-                raise GradientError(
-                    f"{name} used other tensors when it was run again: something that it closes "
-                    "over, such as a loop's variable, has changed; pass that as an argument"
-                )
-            return outputs
-
-        for tape in state.tapes:
-            wanted = [source for source in probe.sources.values() if tape.tracks(source.token)]
-            tape.add(name, outputs, [recomputing_pull(recompute, wanted)])
-        return result
-
-    return evaluate
-
-
 class _Watched:
     """Arguments to differentiate for, and the tape that watches them."""
 
@@ -222,7 +131,7 @@ class _Watched:
             start and (found[start[0]]._alias() if start[0] in found else zeros(start[1]))
             for start in self._starts
         ]
-        _adopt([leaf for leaf in leaves if isinstance(leaf, Tensor)])
+        adopt_in_scope([leaf for leaf in leaves if isinstance(leaf, Tensor)])
         return trees.unflatten(self._structure, leaves)
 
     @staticmethod
@@ -234,130 +143,12 @@ class _Watched:
             )
         if isinstance(tensor, Variable):
             return tensor
-        _bring_here(tensor)
+        bring_here(tensor)
         # A value of its own, so that other uses of the same tensor count as constants.
-        inner = _fresh(tensor)
+        inner = fresh_alias(tensor)
         give_tokens([inner])
         for tape in get_state().tapes:
             tape.add(
                 "an argument", [inner], [Pull(list, [Source(tensor._token, tensor.meta, "x")])]
             )
         return inner
-
-
-class _Probe(Tape):
-    """Keeps nothing, and notes which of the outer tapes' values a function uses."""
-
-    def __init__(self, outer: tuple[Tape, ...]) -> None:
-        super().__init__(())
-        self._outer = outer
-        self.sources: dict[object, Source] = {}
-
-    def tracks(self, token: object) -> bool:
-        return any(tape.tracks(token) for tape in self._outer)
-
-    def watches(self, tensors: Iterable[Tensor]) -> bool:
-        self._note(Source(tensor._token, tensor._meta, "an input") for tensor in tensors)
-        return False
-
-    def add(self, label: str, outputs: Sequence[Tensor], pulls: Iterable[Pull]) -> None:
-        self._note(source for pull in pulls for source in pull.sources)
-
-    def _note(self, sources: Iterable[Source]) -> None:
-        for source in sources:
-            if self.tracks(source.token):
-                self.sources[source.token] = source
-
-
-class _VariableLog:
-    """Notes the value that each variable had when a function first touched it."""
-
-    def __init__(self) -> None:
-        self._outer = get_state().variables
-        self.first_values: dict[Variable, Tensor] = {}
-
-    def read(self, variable: Variable) -> Tensor:
-        if self._outer is not None:
-            value = self._outer.read(variable)
-        else:
-            _bring_here(variable)
-            value = Tensor(variable._meta, variable._storage, variable._token)
-        self.first_values.setdefault(variable, value)
-        return value
-
-    def write(self, variable: Variable, value: Tensor) -> None:
-        self.read(variable)
-        if self._outer is not None:
-            self._outer.write(variable, value)
-        else:
-            variable._bind(value._storage, value._token)
-
-
-class _VariableReplay:
-    """Gives variables their logged values, and keeps assignments to itself."""
-
-    def __init__(self, values: dict[Variable, Tensor]) -> None:
-        self._values, self._rest = dict(values), _VariableLog()
-
-    def read(self, variable: Variable) -> Tensor:
-        return self._values[variable] if variable in self._values else self._rest.read(variable)
-
-    def write(self, variable: Variable, value: Tensor) -> None:
-        self._values[variable] = value
-
-
-def _bring_here(tensor: Tensor) -> None:
-    """Move a tensor before an alias is taken, which would else make the trip at every call."""
-    if get_state().recorder is None and not tensor._is_stand_in():
-        device = active_device()
-        if device.backend.has_dtype(tensor.dtype):
-            tensor._storage_on(device)
-
-
-def _fresh(tensor: Tensor) -> Tensor:
-    recorder = get_state().recorder
-    fresh = tensor._alias() if recorder is None else recorder.lift(tensor)
-    fresh._token = None
-    return fresh
-
-
-def _array_as_tensor(leaf: Any) -> Any:
-    return asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
-
-
-def _tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf._alias() for leaf in trees.flatten(tree)[0] if isinstance(leaf, Tensor)]
-
-
-def _gradients_like(structure: Hashable, returned: Any) -> list[Any]:
-    """What a custom `backward` gave, flat. It leaves out the arguments that aren't tensors."""
-    return trees.flatten(trees.leaves_like(structure, returned))[0]
-
-
-def _snapshot(tree: Any) -> Any:
-    return trees.map_leaves(lambda leaf: leaf._alias() if type(leaf) is Tensor else leaf, tree)
-
-
-def _renewed(tree: Any) -> tuple[Any, list[Tensor], Callable[[Sequence[Any]], Any]]:
-    """A tree with its tensors as new values; those tensors; and how to put others there."""
-    leaves, structure = trees.flatten(tree)
-    places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-
-    def arrange(tensors: Sequence[Any]) -> Any:
-        filled = list(others)
-        for place, tensor in zip(places, tensors, strict=True):
-            filled[place] = tensor
-        return trees.unflatten(structure, filled)
-
-    outputs = [_fresh(leaves[place]) for place in places]
-    if get_state().tapes:
-        give_tokens(outputs)
-    _adopt(outputs)
-    return arrange(outputs), outputs, arrange
-
-
-def _adopt(tensors: list[Tensor]) -> None:
-    scope = get_state().scope
-    if scope is not None:
-        scope.adopt(tensors)

@@ -12,8 +12,8 @@ import numpy as np
 
 from kernelry.errors import InvalidArgumentError
 from kernelry.specification import Inferred, Meta
+from kernelry.specs.domains import common_float
 from kernelry.specs.epilogue import check_epilogue
-from kernelry.specs.floating import common_float
 from kernelry.specs.geometry import (
     Geometry,
     Sizes,

@@ -13,7 +13,7 @@ import numpy as np
 
 from kernelry.errors import InvalidArgumentError
 from kernelry.specification import Inferred, Meta, spec
-from kernelry.specs.floating import common_float
+from kernelry.specs.domains import common_float
 
 _INDICES = Meta((-1,), np.dtype("int32"))
 

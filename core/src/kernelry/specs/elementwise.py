@@ -4,7 +4,6 @@ Inputs broadcast against each other and are promoted to one dtype before the ker
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,41 +11,18 @@ from kernelry.dtypes import DType, as_dtype, kind_of, promote
 from kernelry.errors import DTypeError, InvalidArgumentError
 from kernelry.specification import Inferred, Meta, spec
 from kernelry.specs.checks import broadcast_shapes
-
-_KIND_NAMES = {"b": "bool", "i": "integer", "u": "integer", "f": "floating-point", "c": "complex"}
-
-
-class Domain(NamedTuple):
-    """The dtype kinds that a kernel computes in, and what becomes of the other inputs."""
-
-    kinds: str
-    converted: str = ""
-    """Kinds that are accepted by converting them to `target`."""
-    target: str = "float32"
-
-    def dtype_for(self, *inputs: Meta) -> DType:
-        """Return the dtype in which these inputs are computed, or refuse them."""
-        dtype = promote(*(x.dtype for x in inputs))
-        kind = kind_of(dtype)
-        if kind in self.converted:
-            return as_dtype(self.target)
-        if kind not in self.kinds:
-            names = dict.fromkeys(_KIND_NAMES[kind] for kind in self.converted + self.kinds)
-            raise DTypeError(
-                f"expected {' or '.join(names)} input, got {dtype}; convert it with kr.astype"
-            )
-        return dtype
-
-
-ANY = Domain("biufc")
-ORDERED = Domain("biuf")
-NUMBER = Domain("iufc", converted="b", target="int32")
-REAL = Domain("iuf", converted="b", target="int32")
-INEXACT = Domain("fc", converted="biu")
-FLOAT = Domain("f", converted="biu")
-BITS = Domain("biu")
-INTEGER = Domain("iu")
-BOOL = Domain("b")
+from kernelry.specs.domains import (
+    ANY,
+    BITS,
+    BOOL,
+    FLOAT,
+    INEXACT,
+    INTEGER,
+    NUMBER,
+    ORDERED,
+    REAL,
+    Domain,
+)
 
 _UNARY = {
     "Abs": ORDERED,

@@ -11,7 +11,7 @@ from typing import Any
 from kernelry.errors import InvalidArgumentError
 from kernelry.specification import Index, Inferred, Meta, spec
 from kernelry.specs.checks import one_of
-from kernelry.specs.floating import common_float
+from kernelry.specs.domains import common_float
 from kernelry.specs.geometry import Sizes, per_axis, require_shape
 
 _OPAQUE = 255.0

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kernelry.errors import InvalidArgumentError
 from kernelry.specification import Inferred, Meta, spec
 from kernelry.specs.checks import broadcast_shapes
-from kernelry.specs.elementwise import FLOAT, NUMBER
+from kernelry.specs.domains import FLOAT, NUMBER
 from kernelry.specs.epilogue import check_epilogue
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")

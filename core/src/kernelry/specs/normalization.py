@@ -5,7 +5,7 @@ from __future__ import annotations
 from kernelry.errors import InvalidArgumentError
 from kernelry.specification import Inferred, Meta, spec
 from kernelry.specs.checks import broadcast_shapes, normalize_axis
-from kernelry.specs.floating import common_float
+from kernelry.specs.domains import common_float
 from kernelry.specs.geometry import require_shape
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from kernelry.dtypes import kind_of
 from kernelry.specification import Inferred, Meta
-from kernelry.specs.floating import common_float
+from kernelry.specs.domains import common_float
 from kernelry.specs.geometry import (
     Geometry,
     Sizes,

@@ -9,7 +9,7 @@ from kernelry.dtypes import as_dtype
 from kernelry.errors import InvalidArgumentError
 from kernelry.specification import Inferred, Meta, spec
 from kernelry.specs.checks import normalize_axes, normalize_axis
-from kernelry.specs.elementwise import BOOL, INEXACT, NUMBER, ORDERED, Domain
+from kernelry.specs.domains import BOOL, INEXACT, NUMBER, ORDERED, Domain
 
 Axes = int | Sequence[int] | None
 

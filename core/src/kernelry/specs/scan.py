@@ -2,7 +2,7 @@
 
 from kernelry.specification import Inferred, Meta, spec
 from kernelry.specs.checks import normalize_axis
-from kernelry.specs.elementwise import NUMBER
+from kernelry.specs.domains import NUMBER
 
 
 def _scan(x: Meta, axis: int) -> Inferred:

@@ -6,7 +6,7 @@ from kernelry.dtypes import as_dtype, kind_of, promote
 from kernelry.errors import InvalidArgumentError
 from kernelry.specification import Inferred, Meta, spec
 from kernelry.specs.checks import broadcast_shapes
-from kernelry.specs.elementwise import FLOAT
+from kernelry.specs.domains import FLOAT
 
 _COMPLEX64 = as_dtype("complex64")
 
