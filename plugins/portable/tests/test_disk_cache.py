@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kernelry_portable.runtime import DiskCache, cache_folder
+from kernelry_portable import DiskCache, cache_folder
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 import kernelry as kr
-from kernelry_portable.runtime import Buffer
+from kernelry_portable import Buffer
 from kernelry_portable.runtime.pool import BufferPool, size_class
 
 

@@ -81,7 +81,7 @@ class WebGLBackend(GLBackend):
     def extent(self, words: int) -> tuple[int, int]:
         """Return the width and height of the texels that hold so many words."""
         width = self.limits.texture_width
-        return min(words, width), -(-words // width)
+        return min(words, width), kp.ceil_div(words, width)
 
     def _texture(self, width: int, height: int, components: int) -> moderngl.Texture:
         texture: moderngl.Texture = self.gl.texture((width, height), components, dtype="u4")

@@ -13,7 +13,7 @@ from kernelry_portable.planning.execution import run_in_numpy
 from kernelry_portable.planning.scheduling import print_launch, target_for
 from kernelry_portable.rendering.c99 import C99
 from kernelry_portable.rendering.dialect import Dialect
-from kernelry_portable.runtime import Limits
+from kernelry_portable.runtime.interface import Limits
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 

@@ -16,7 +16,8 @@ from kernelry_portable.planning.passes import Array, Slot, Target
 from kernelry_portable.planning.plan import Plan
 from kernelry_portable.planning.scheduling import target_for
 from kernelry_portable.planning.tracing import definition_line
-from kernelry_portable.runtime import Limits, ShaderBackend
+from kernelry_portable.runtime.backend import ShaderBackend
+from kernelry_portable.runtime.interface import Limits
 from kernelry_portable.runtime.native import flatten_inputs
 
 NUMPY_TARGET = Target(Limits(workgroups=True), OPTIONAL)

@@ -10,7 +10,6 @@ from kernelry_nn.kernels.attention import Attention, CausalAttention, CausalAtte
 from kernelry_nn.kernels.dropout import salt_of
 from kernelry_nn.kernels.softmax import LOWEST
 from kernelry_nn.portable.dropout import dropped
-from kernelry_nn.portable.rows import blocks_of
 from kernelry_nn.portable.tiles import Rows, Tiles, choose_side
 
 Weights = list[list[kp.Value]]
@@ -90,7 +89,7 @@ def _forward(
     head, tiles = _Head(group, facts, key, rate), Tiles(group, facts, side)
     q, k, v = (head.rows(qkv, part) for part in range(3))
     exchange = kp.shared((tiles.block * side,))
-    blocks = blocks_of(facts.length, tiles.block)
+    blocks = kp.ceil_div(facts.length, tiles.block)
     # The last queries see the most keys, so their groups start first.
     first = (blocks - 1 - group.ids[0]) * tiles.block
     sums = tiles.new_sums()
@@ -143,7 +142,7 @@ def _backward(
     head, tiles = _Head(group, facts, key, rate), Tiles(group, facts, side)
     q, k, v = (head.rows(qkv, part) for part in range(3))
     upstream, first = head.rows(dy), group.ids[0] * tiles.block
-    blocks = blocks_of(facts.length, tiles.block)
+    blocks = kp.ceil_div(facts.length, tiles.block)
 
     def meet(start: kp.Value, *, as_keys: bool) -> tuple[Weights, Weights]:
         """The weights after dropout and the scores' gradients, for the block at `start`."""
@@ -203,7 +202,7 @@ def _launch(
         body,
         plan.call.outputs,
         *arrays,
-        groups=(blocks_of(facts.length, 4 * side), facts.batch, facts.heads),
+        groups=(kp.ceil_div(facts.length, 4 * side), facts.batch, facts.heads),
         threads=side * side,
         facts=facts,
         side=side,

@@ -4,7 +4,7 @@ import kernelry as kr
 import kernelry_portable as kp
 from kernelry_nn.kernels.cache import AppendToCache, CachedAttention
 from kernelry_nn.kernels.softmax import LOWEST
-from kernelry_nn.portable.rows import blocks_of, group_sum, require_groups, threads_for
+from kernelry_nn.portable.rows import group_sum, require_groups, threads_for
 
 _APPEND_THREADS = 64
 
@@ -24,7 +24,7 @@ def append_to_cache(plan: kp.Plan, cache: kp.Array, qkv: kp.Array, position: kp.
     require_groups(plan)
     if not qkv.size:
         return cache
-    groups = blocks_of(qkv.size // 3 * 2, _APPEND_THREADS)
+    groups = kp.ceil_div(qkv.size // 3 * 2, _APPEND_THREADS)
     filled: kp.Array = plan.group(
         _append, cache, qkv, position, groups=groups, threads=_APPEND_THREADS
     )
@@ -48,7 +48,7 @@ def _attend(
     seen = kp.clip(kp.minimum(position[0], capacity) + token + 1, 0, capacity)
 
     # Rounded up so that caches of different capacities mostly share a program.
-    weights = kp.shared((blocks_of(int(capacity), 1024) * 1024,))
+    weights = kp.shared((kp.ceil_div(int(capacity), 1024) * 1024,))
     highest, part = kp.var(LOWEST), kp.var(0.0)
     for place in kp.range(group.thread, seen, group.threads, limit=capacity // group.threads + 1):
         score = kp.var(0.0)

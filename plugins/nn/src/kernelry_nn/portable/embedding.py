@@ -3,7 +3,6 @@
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_nn.kernels.embedding import EmbeddingGrad, RotaryEmbedding, rotary_frequencies
-from kernelry_nn.portable.rows import blocks_of
 
 # A small table alone gives too few threads, so the ids are cut into runs that are summed apart.
 _THREADS_WANTED = 1 << 20
@@ -53,7 +52,7 @@ def embedding_grad(plan: kp.Plan, dy: kp.Array, ids: kp.Array, *, rows: int) -> 
     if not ids.size:
         return plan.full(table, 0.0)
     parts = max(1, min(_THREADS_WANTED // table.size, ids.size // _SHORTEST_RUN))
-    sizes = {"rows": rows, "run": blocks_of(ids.size, parts)}
+    sizes = {"rows": rows, "run": kp.ceil_div(ids.size, parts)}
     spans = plan.map(_find_span, (kr.Meta((parts, rows), kr.int32),) * 2, ids, **sizes)
     partial = table if parts == 1 else kr.Meta((parts, table.size), kr.float32)
     sums: kp.Array = plan.map(_sum_span, partial, dy.reshape((ids.size, -1)), ids, *spans, **sizes)

@@ -13,7 +13,7 @@ from kernelry_nn.kernels.normalization import (
     RMSNormGrad,
     is_centred,
 )
-from kernelry_nn.portable.rows import blocks_of, group_sum, sum_rows, threads_for
+from kernelry_nn.portable.rows import group_sum, sum_rows, threads_for
 
 _MOST_COLUMNS_A_THREAD = 32
 
@@ -26,7 +26,7 @@ class _Share:
 
     def __init__(self, group: kp.Group, width: int) -> None:
         self.width = width
-        count = blocks_of(int(width), group.threads)
+        count = kp.ceil_div(int(width), group.threads)
         self.columns = [group.thread + number * group.threads for number in range(count)]
 
     def load(self, x: kp.Input, row: kp.Operand = 0) -> list[kp.Value]:
@@ -122,8 +122,8 @@ def norm_grad(
     rows, threads = x.size // weight.size, _threads(plan, weight.size)
     if not rows:
         raise kr.Declined("there are no rows")
-    rows_a_group = blocks_of(rows, _MOST_BACKWARD_GROUPS)
-    groups = blocks_of(rows, rows_a_group)
+    rows_a_group = kp.ceil_div(rows, _MOST_BACKWARD_GROUPS)
+    groups = kp.ceil_div(rows, rows_a_group)
     dx, partial_sums = plan.group(
         _backward,
         (x.meta, kr.Meta((weight.size, groups), kr.float32)),

@@ -9,11 +9,6 @@ import kernelry_portable as kp
 _MOST_THREADS = 256
 
 
-def blocks_of(size: int, block: int) -> int:
-    """How many blocks cover `size`."""
-    return -(-size // block)
-
-
 def require_groups(plan: kp.Plan) -> None:
     """Declines on a backend without workgroups."""
     if not plan.has_groups:

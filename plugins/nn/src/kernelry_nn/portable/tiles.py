@@ -11,7 +11,7 @@ from typing import NamedTuple
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_nn.kernels.attention import Attention
-from kernelry_nn.portable.rows import blocks_of, require_groups
+from kernelry_nn.portable.rows import require_groups
 
 Registers = list[list[kp.Var]]
 
@@ -64,7 +64,7 @@ class Tiles:
         self.own = [line + side * number for number in range(4)]
         self.other = [self.lane + side * number for number in range(4)]
         self._columns = [
-            4 * (self.lane + side * n) for n in range(blocks_of(self._head_size, self.block))
+            4 * (self.lane + side * n) for n in range(kp.ceil_div(self._head_size, self.block))
         ]
 
     def stage(self, tile: kp.Output, rows: Rows, first: kp.Value) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_nn.kernels.update import AdamWUpdate, GlobalNorm, log_of_beta
-from kernelry_nn.portable.rows import blocks_of, group_sum, sum_rows, threads_for
+from kernelry_nn.portable.rows import group_sum, sum_rows, threads_for
 
 _MOST_GROUPS = 512
 _MOST_TENSORS_A_LAUNCH = 16
@@ -29,7 +29,7 @@ def _batches(tensors: list[kp.Array], limits: kp.Limits) -> Iterator[list[kp.Arr
     batch: list[kp.Array] = []
     used = 0
     for x in tensors:
-        needed = blocks_of(x.meta.nbytes, limits.binding_bytes)
+        needed = kp.ceil_div(x.meta.nbytes, limits.binding_bytes)
         if batch and used + needed > room:
             yield batch
             batch, used = [], 0
@@ -44,7 +44,7 @@ def global_norm(plan: kp.Plan, tensors: list[kp.Array]) -> kp.Array:
     if not largest:
         return plan.full(plan.call.output, 0.0)
     threads = threads_for(plan, largest)
-    groups = min(blocks_of(largest, 4 * threads), _MOST_GROUPS)
+    groups = min(kp.ceil_div(largest, 4 * threads), _MOST_GROUPS)
     batches = list(_batches([x for x in tensors if x.size], plan.limits))
     sums: kr.Meta | kp.Array = kr.Meta((1, len(batches) * groups), kr.float32)
     for number, batch in enumerate(batches):

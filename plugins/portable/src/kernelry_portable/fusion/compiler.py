@@ -17,7 +17,8 @@ from kernelry_portable.planning.scheduling import (
     print_launch,
     target_for,
 )
-from kernelry_portable.runtime import Buffer, ShaderBackend, Step
+from kernelry_portable.runtime.backend import ShaderBackend
+from kernelry_portable.runtime.interface import Buffer, Step
 
 
 def compile_record(record: kr.Record, backend: ShaderBackend) -> kr.Program:

@@ -14,7 +14,8 @@ from kernelry_portable.language.ir import INT32
 from kernelry_portable.planning.passes import Array, Pass, Slot, Target, map_arguments
 from kernelry_portable.planning.plan import copy_element
 from kernelry_portable.planning.scheduling import Task
-from kernelry_portable.runtime import Buffer, Launches, ShaderBackend
+from kernelry_portable.runtime.backend import ShaderBackend
+from kernelry_portable.runtime.interface import Buffer, Launches
 
 
 @dataclass(eq=False)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_portable.kernels import depthwise
-from kernelry_portable.kernels.reduction_passes import ceil_div
 from kernelry_portable.kernels.staging import in_runs
 from kernelry_portable.kernels.windows import (
     Place,
@@ -89,7 +88,7 @@ def _correlate(
     *tap, in_channel, branch = kp.unravel(element, filter_shape)
     out_channel = in_channel * filter_shape[-1] + branch if is_depthwise else branch
     *rows, width = geometry.out_size
-    length = ceil_div(width, segments)
+    length = kp.ceil_div(width, segments)
     total = kp.var(0.0)
     for step in steps:
         image, *row, segment = kp.unravel(step, (geometry.batch, *rows, segments))
@@ -108,7 +107,7 @@ def backprop_filter(
     plan: kp.Plan, x: kp.Array, dy: kp.Array, *, facts: kr.Geometry, out: kr.Meta
 ) -> kp.Array:
     *rows, width = facts.out_size
-    segments = ceil_div(width, _SEGMENT)
+    segments = kp.ceil_div(width, _SEGMENT)
     return in_runs(
         plan,
         _correlate,

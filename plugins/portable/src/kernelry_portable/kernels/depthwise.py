@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_portable.kernels.reduction_passes import ceil_div
 from kernelry_portable.kernels.staging import combine_runs
 
 _THREADS = 128
@@ -39,7 +38,7 @@ def pays(call: kr.KernelCall) -> bool | str:
 
 def _strips(geometry: kr.Geometry) -> tuple[int, int, int]:
     """The grid of strips: images, rows, and strips in a row."""
-    return geometry.batch, geometry.out_size[0], ceil_div(geometry.out_size[1], _STRIP)
+    return geometry.batch, geometry.out_size[0], kp.ceil_div(geometry.out_size[1], _STRIP)
 
 
 def _products(
@@ -82,7 +81,7 @@ def forward(
 ) -> kp.Array:
     """Plan DepthwiseConv2dNative."""
     images, rows, strips = _strips(facts)
-    groups = ceil_div(images * rows * strips * (facts.in_channels // _LANES), _THREADS)
+    groups = kp.ceil_div(images * rows * strips * (facts.in_channels // _LANES), _THREADS)
     return plan.group(_forward, out, x, filter, groups=groups, threads=_THREADS, geometry=facts)
 
 
@@ -116,9 +115,9 @@ def backprop_filter(
     images, rows, strips = _strips(facts)
     count, vectors = images * rows * strips, facts.in_channels // _LANES
     # Four strips or more to a run keep the partial results smaller than the input.
-    runs = min(ceil_div(count, 4), ceil_div(_ENOUGH_THREADS, vectors))
-    runs = kp.dynamic(max(runs, ceil_div(count, _MOST_STRIPS_A_THREAD)))
+    runs = min(kp.ceil_div(count, 4), kp.ceil_div(_ENOUGH_THREADS, vectors))
+    runs = kp.dynamic(max(runs, kp.ceil_div(count, _MOST_STRIPS_A_THREAD)))
     meta = kr.Meta((runs, facts.taps, facts.in_channels), kr.float32)
-    launch = {"groups": ceil_div(runs * vectors, _THREADS), "threads": _THREADS}
+    launch = {"groups": kp.ceil_div(runs * vectors, _THREADS), "threads": _THREADS}
     partial = plan.group(_partial_gradients, meta, x, dy, geometry=facts, **launch)
     return combine_runs(plan, partial, out)

@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_standard import SELU_ALPHA, SELU_SCALE
 
-_SELU_SCALE = 1.0507009873554805
-_SELU_ALPHA = 1.6732632423543772
 _INT32_MAX = 2**31 - 1
 _ADDENDS_PER_LAUNCH = 4
 
@@ -120,7 +119,7 @@ _BODIES: dict[str, Callable[..., kp.Value]] = {
     "Round": _rounding(kp.rint),
     "Rsqrt": kp.rsqrt,
     "Select": kp.where,
-    "Selu": lambda x: _SELU_SCALE * kp.where(x > 0, x, _SELU_ALPHA * kp.expm1(x)),
+    "Selu": lambda x: SELU_SCALE * kp.where(x > 0, x, SELU_ALPHA * kp.expm1(x)),
     "Sigmoid": kp.sigmoid,
     "SigmoidGrad": lambda dy, y: dy * y * (1 - y),
     "Sign": kp.sign,

@@ -7,7 +7,6 @@ import numpy as np
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_portable.kernels.reduction_passes import ceil_div
 from kernelry_portable.kernels.staging import in_runs
 from kernelry_standard.warping import Sampler
 
@@ -89,7 +88,7 @@ def resize_gradient(
     passes = (batch, dy.shape[2] * channels, kr.float32), (batch * height, channels, out.dtype)
     for axis, (outer, inner, dtype) in zip(facts, passes, strict=True):
         # The outputs that read a pixel lie within a pixel of it on either side.
-        near = ceil_div(2 * axis.denominator, axis.step) if axis.step else axis.out_size
+        near = kp.ceil_div(2 * axis.denominator, axis.step) if axis.step else axis.out_size
         count = min(axis.out_size, near + 2 * _margin(axis) + 1)
         meta = kr.Meta((outer, axis.in_size, inner), dtype)
         dy = dy.reshape((outer, axis.out_size, inner))

@@ -21,11 +21,6 @@ _MAP_RUN = 64
 _COLUMN_LANES = 32
 
 
-def ceil_div(numerator: int, denominator: int) -> int:
-    """The quotient, rounded up."""
-    return -(-numerator // denominator)
-
-
 @dataclass(frozen=True)
 class Finish:
     """What the last pass does to its results: divides them, if asked, and converts them."""
@@ -101,7 +96,7 @@ def _rows_by_group(
 
     # A trip issues all its loads before it needs any, which hides their latency.
     loads = 2 if vector == 4 else 4
-    for trip in kp.range(ceil_div(run, loads * width * vector)):
+    for trip in kp.range(kp.ceil_div(run, loads * width * vector)):
         elements = []
         for load in range(loads):
             offset = ((trip * loads + load) * width + lane) * vector
@@ -138,7 +133,7 @@ def _columns_by_group(
     totals = [reducer.start(values.dtype) for _ in range(vector)]
 
     loads = 2 if vector == 4 else 4
-    for trip in kp.range(ceil_div(run, loads * layers)):
+    for trip in kp.range(kp.ceil_div(run, loads * layers)):
         rows = []
         for load in range(loads):
             offset = (trip * loads + load) * layers + layer
@@ -187,14 +182,14 @@ def choose_run(shape: tuple[int, ...], by_group: bool) -> int:
         return length if length <= 2 * _MAP_RUN else _MAP_RUN
     if inner == 1:
         sharing = _row_width(length)
-        groups, least = ceil_div(outer * sharing, THREADS), 64 * sharing
+        groups, least = kp.ceil_div(outer * sharing, THREADS), 64 * sharing
     else:
         lanes, vector = _column_lanes(inner)
         sharing = THREADS // lanes
-        groups, least = outer * ceil_div(inner, lanes * vector), 16 * sharing
+        groups, least = outer * kp.ceil_div(inner, lanes * vector), 16 * sharing
     runs = max(1, min(_ENOUGH_GROUPS // groups, length // least))
-    run = min(ceil_div(length, runs), _MOST_TRIPS * sharing)
-    return ceil_div(run, 4 * sharing) * 4 * sharing if run < length else length
+    run = min(kp.ceil_div(length, runs), _MOST_TRIPS * sharing)
+    return kp.ceil_div(run, 4 * sharing) * 4 * sharing if run < length else length
 
 
 def reduce_runs(
@@ -208,7 +203,7 @@ def reduce_runs(
     """Launch one pass. `state` holds the values and, after a locating pass, their positions."""
     values, positions = state[0], state[1] if len(state) > 1 else None
     outer, length, inner = values.shape
-    runs = ceil_div(length, run)
+    runs = kp.ceil_div(length, run)
     dtypes = [working_dtype(values.dtype), *[kr.int32] * reducer.locates]
     metas = tuple(kr.Meta((outer, runs, inner), d) for d in ([finish.dtype] if finish else dtypes))
     arguments = (metas, values, positions)
@@ -218,7 +213,7 @@ def reduce_runs(
         return plan.map(_by_thread, *arguments, **options)
     if inner == 1:
         width, vector = _row_width(run), 4 if length % 4 == run % 4 == 0 else 1
-        groups = ceil_div(outer * runs * width, THREADS)
+        groups = kp.ceil_div(outer * runs * width, THREADS)
         return plan.group(
             _rows_by_group,
             *arguments,
@@ -232,7 +227,7 @@ def reduce_runs(
     return plan.group(
         _columns_by_group,
         *arguments,
-        groups=(outer, runs, ceil_div(inner, lanes * vector)),
+        groups=(outer, runs, kp.ceil_div(inner, lanes * vector)),
         threads=THREADS,
         lanes=kp.dynamic(lanes),
         vector=vector,

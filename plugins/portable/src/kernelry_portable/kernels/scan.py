@@ -11,7 +11,7 @@ import kernelry_portable as kp
 from kernelry_portable.kernels import reducers
 from kernelry_portable.kernels.reducers import Reducer, working_dtype
 from kernelry_portable.kernels.reduction import declare_twins
-from kernelry_portable.kernels.reduction_passes import SHORT_RUN, THREADS, ceil_div, reduce_runs
+from kernelry_portable.kernels.reduction_passes import SHORT_RUN, THREADS, reduce_runs
 
 _REDUCERS = {"Cumprod": reducers.PRODUCT, "Cumsum": reducers.SUM}
 
@@ -39,7 +39,9 @@ def _by_element(
     _, length, inner = x.shape
     outer, position, column = kp.unravel(i, x.shape)
     part = position // run
-    total = _carried(reducer, x, carries, (outer * ceil_div(length, run) + part) * inner + column)
+    total = _carried(
+        reducer, x, carries, (outer * kp.ceil_div(length, run) + part) * inner + column
+    )
     backwards = kp.value(kp.dynamic(int(reverse))) == 1
     first = kp.where(backwards, kp.minimum(part * run + run, length) - 1, part * run)
     count = kp.abs(position - first) + kp.dynamic(int(not exclusive))
@@ -62,7 +64,7 @@ def _columns_by_thread(
 ) -> None:
     """Each thread walks one run of one column, beside the threads of the neighbouring columns."""
     rows, length, inner = x.shape
-    runs = ceil_div(length, run)
+    runs = kp.ceil_div(length, run)
     thread = group.id * THREADS + group.thread
     with kp.when(thread < rows * runs * inner):
         outer, part, column = kp.unravel(thread, (rows, runs, inner))
@@ -97,7 +99,7 @@ def _rows_by_group(
     length, tile = x.shape[1], group.threads * _ITEMS
     row, part = group.ids
     start, count = row * length + part * run, kp.minimum(run, length - part * run)
-    tiles, direction = ceil_div(run, tile), -1 if reverse else 1
+    tiles, direction = kp.ceil_div(run, tile), -1 if reverse else 1
     carry = _carried(reducer, x, carries, group.id)
     for trip in kp.range(tiles):
         block = trip * group.threads + group.thread
@@ -132,9 +134,9 @@ def _choose_run(shape: tuple[int, ...], by_group: bool) -> int:
         return min(length, SHORT_RUN)
     threads = _row_threads(length) if inner == 1 else 1
     per_trip = threads * _ITEMS if inner == 1 else _COLUMN_LOADS
-    trips = ceil_div(length, per_trip)
+    trips = kp.ceil_div(length, per_trip)
     runs = max(1, min(_ENOUGH_THREADS // (outer * inner * threads), trips // 8))
-    return min(ceil_div(trips, runs), _MOST_TRIPS) * per_trip
+    return min(kp.ceil_div(trips, runs), _MOST_TRIPS) * per_trip
 
 
 def _scan_middle(
@@ -142,7 +144,7 @@ def _scan_middle(
 ) -> kp.Array:
     outer, length, inner = x.shape
     run = _choose_run(x.shape, by_group)
-    runs, carries = ceil_div(length, run), None
+    runs, carries = kp.ceil_div(length, run), None
     if runs > 1:
         (totals,) = reduce_runs(plan, reducer, (x,), run, by_group)
         carries = _scan_middle(plan, reducer, totals, True, reverse, by_group)
@@ -157,7 +159,7 @@ def _scan_middle(
     if not by_group or length <= SHORT_RUN:
         return plan.map(_by_element, *arguments, **options)
     if inner > 1:
-        groups = ceil_div(outer * runs * inner, THREADS)
+        groups = kp.ceil_div(outer * runs * inner, THREADS)
         return plan.group(_columns_by_thread, *arguments, groups=groups, threads=THREADS, **options)
     return plan.group(
         _rows_by_group,

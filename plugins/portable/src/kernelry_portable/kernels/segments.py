@@ -77,7 +77,7 @@ def sum_segments(plan: kp.Plan, rows: kp.Array, ids: kp.Array, size: int) -> kp.
     block = kp.dynamic(math.ceil(count ** (1 / 3)) + 1)
     levels = [rows]
     for reorder in (order, None):
-        sums = kr.Meta((-(-levels[-1].shape[0] // block), width), rows.value_dtype)
+        sums = kr.Meta((kp.ceil_div(levels[-1].shape[0], block), width), rows.value_dtype)
         levels.append(plan.map(_sum_blocks, sums, levels[-1], reorder, block=block))
     return plan.map(_sum_ranges, result, levels, order, starts, block=block)
 
@@ -103,7 +103,7 @@ def _tally(
         return plan.full(meta, unmarked)
     if plan.has_groups:
         with contextlib.suppress(kr.Declined):
-            marks, groups = plan.full(meta, unmarked), -(-ids.size // _THREADS)
+            marks, groups = plan.full(meta, unmarked), kp.ceil_div(ids.size, _THREADS)
             return plan.group(_mark, marks, ids, groups=groups, threads=_THREADS, mark=mark)
     return plan.map(from_range, meta, *_sort_ids(plan, ids, size))
 

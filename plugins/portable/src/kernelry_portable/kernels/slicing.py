@@ -117,5 +117,5 @@ def dynamic_update_slice_in_place(
     if update.size == 0:
         return x
     x, update = (each.reshape(around(each.shape, axis)) for each in (x, update))
-    groups = -(-update.size // _THREADS)
+    groups = kp.ceil_div(update.size, _THREADS)
     return plan.group(_write_window, x, update, start, groups=groups, threads=_THREADS)

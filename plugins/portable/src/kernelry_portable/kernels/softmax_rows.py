@@ -12,7 +12,7 @@ import numpy as np
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_portable.kernels.reduction_passes import THREADS, ceil_div
+from kernelry_portable.kernels.reduction_passes import THREADS
 
 _Pair = tuple[kp.Value, kp.Value]
 
@@ -127,7 +127,7 @@ def _write_pieces(
     tile: _Tile,
     log: bool,
 ) -> None:
-    share = _Share(group, x, tile, pieces=ceil_div(x.shape[1], tile.span))
+    share = _Share(group, x, tile, pieces=kp.ceil_div(x.shape[1], tile.span))
     share.store(result, peaks[share.row], totals[share.row], log)
 
 
@@ -135,7 +135,7 @@ def _tile(length: int, most_threads: int) -> _Tile:
     """The narrowest tile that holds a row, or else the tile for pieces."""
     vector = 4 if length % 4 == 0 else 1
     held = 8 if length <= 256 else 16 if length <= 16 * THREADS else _MOST_HELD
-    width = 1 << (ceil_div(int(length), held) - 1).bit_length()
+    width = 1 << (kp.ceil_div(int(length), held) - 1).bit_length()
     if width > min(most_threads, _MOST_THREADS):
         return _Tile(THREADS, _HELD_OF_A_PIECE, vector)
     return _Tile(width, held, vector)
@@ -146,11 +146,11 @@ def softmax_rows(plan: kp.Plan, x: kp.Array, *, log: bool) -> kp.Array:
     rows, length = x.shape
     tile = _tile(length, plan.limits.group_size)
     if length <= tile.span:
-        groups = ceil_div(rows * tile.width, tile.threads)
+        groups = kp.ceil_div(rows * tile.width, tile.threads)
         return plan.group(
             _whole_rows, x.meta, x, groups=groups, threads=tile.threads, tile=tile, log=log
         )
-    by_piece = kr.Meta((rows, ceil_div(length, tile.span)), kr.float32)
+    by_piece = kr.Meta((rows, kp.ceil_div(length, tile.span)), kr.float32)
     by_row, groups = kr.Meta((rows,), kr.float32), by_piece.size
     pieces = plan.group(
         _measure_pieces, (by_piece, by_piece), x, groups=groups, threads=THREADS, tile=tile

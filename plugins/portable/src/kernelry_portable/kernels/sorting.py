@@ -86,7 +86,7 @@ def _sort_tiles(
     """Sort each run of `2**levels` in each row, and keep its first `keep`. Short rows share."""
     rows, length = keys.shape
     run = 1 << levels
-    runs_in_row = -(-length // run)
+    runs_in_row = kp.ceil_div(length, run)
     slots = [group.thread + step for step in range(0, _TILE, _THREADS)]
     places = [
         (*divmod((group.id * _TILE + slot) >> levels, runs_in_row), slot & (run - 1))
@@ -127,7 +127,7 @@ def _first_runs(plan: kp.Plan, keys: kp.Array, count: int) -> tuple[kp.Array, kp
     levels = kp.dynamic((min(length, _TILE) - 1).bit_length())
     run = 1 << levels
     keep = kp.dynamic(min(run, count))
-    groups = -(-rows * -(-length // run) * run // _TILE)
+    groups = kp.ceil_div(rows * kp.ceil_div(length, run) * run, _TILE)
     with contextlib.suppress(kr.Declined):
         metas = _trimmed(keys, run, keep)
         keys, order = plan.group(

@@ -11,7 +11,7 @@ import kernelry as kr
 import kernelry_portable as kp
 from kernelry_portable.kernels.reducers import SUM, Reducer, working_dtype
 from kernelry_portable.kernels.reduction import reduce_middle
-from kernelry_portable.kernels.reduction_passes import Finish, ceil_div
+from kernelry_portable.kernels.reduction_passes import Finish
 
 _RUN_TRIPS = 256
 _MOST_PARTIAL_RESULTS = 1 << 21
@@ -49,8 +49,8 @@ def in_runs(
     if meta.size == 0 or count == 0:
         return plan.full(meta, reducer.identity(meta.dtype))
     most_runs = max(1, _MOST_PARTIAL_RESULTS // meta.size)
-    length = min(count, max(1, _RUN_TRIPS // step_trips, ceil_div(count, most_runs)))
-    runs = ceil_div(count, length)
+    length = min(count, max(1, _RUN_TRIPS // step_trips, kp.ceil_div(count, most_runs)))
+    runs = kp.ceil_div(count, length)
     sizes = kp.dynamic({"size": meta.size, "count": count, "length": length})
     partial = meta if runs == 1 else kr.Meta((1, runs, meta.size), working_dtype(meta.dtype))
     result = plan.map(_run, partial, *arrays, body=body, keywords=keywords, **sizes)

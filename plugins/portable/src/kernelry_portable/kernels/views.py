@@ -87,7 +87,11 @@ def copy_view(
     if near is not None and axes[-1].stride > 1 and meta.size >= _TILED_FROM:
         rows, columns = axes[near].size, axes[-1].size
         if min(rows, columns) >= _TILE // 2:
-            groups = meta.size // (rows * columns), -(-rows // _TILE), -(-columns // _TILE)
+            groups = (
+                meta.size // (rows * columns),
+                kp.ceil_div(rows, _TILE),
+                kp.ceil_div(columns, _TILE),
+            )
             with contextlib.suppress(kr.Declined):
                 return plan.group(
                     _transpose_tiles,

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_portable.kernels.reducers import MAXIMUM
-from kernelry_portable.kernels.reduction_passes import ceil_div
 
 # Nested loops need no division, but only a flat one can be split to fit the drivers' loop budget.
 _MOST_NESTED_TRIPS = 4096
@@ -109,7 +108,7 @@ def readers(
     # Without dilation those windows are neighbours, often far fewer than the taps.
     by_window = max(geometry.dilations) == 1
     counts = tuple(
-        min(ceil_div(window, stride), out_size) if by_window else window
+        min(kp.ceil_div(window, stride), out_size) if by_window else window
         for _, out_size, window, stride, _, _ in geometry.axes
     )
     for steps, levels in _grid(counts, depth):

@@ -1,10 +1,19 @@
-"""Between flat indices and coordinates."""
+"""Index arithmetic: flat indices, coordinates and blocks."""
 
 from collections.abc import Sequence
 
 from kernelry_portable.language.builder import mistake
 from kernelry_portable.language.ir import INT32
 from kernelry_portable.language.values import Operand, Value, value
+
+
+def ceil_div(size: int, block: int) -> int:
+    """Return how many blocks cover `size`, as when counting the groups of a launch.
+
+    >>> ceil_div(130, 64)
+    3
+    """
+    return -(-size // block)
 
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -13,7 +13,8 @@ from kernelry_portable.evaluator import garbage, run_program
 from kernelry_portable.planning.lowering import Lowered
 from kernelry_portable.planning.passes import Pass, Slot
 from kernelry_portable.planning.scheduling import place_slots, print_launch
-from kernelry_portable.runtime import Buffer, ShaderBackend, Step
+from kernelry_portable.runtime.backend import ShaderBackend
+from kernelry_portable.runtime.interface import Buffer, Step
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import kernelry as kr
 from kernelry_portable.language.ir import FLOAT16, DType
 from kernelry_portable.language.marks import dynamic, static
 from kernelry_portable.language.memory import Shaped
-from kernelry_portable.runtime import Limits
+from kernelry_portable.runtime.interface import Limits
 
 
 @dataclass(eq=False, slots=True)

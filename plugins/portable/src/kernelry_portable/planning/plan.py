@@ -20,7 +20,7 @@ from kernelry_portable.planning.lowering import Lowered, lower
 from kernelry_portable.planning.passes import Argument, Array, Pass, Target
 from kernelry_portable.planning.timing import time_launches
 from kernelry_portable.planning.tracing import definition_line
-from kernelry_portable.runtime import ShaderBackend
+from kernelry_portable.runtime.backend import ShaderBackend
 
 Body = Callable[..., Any]
 Destination = kr.Meta | Array

@@ -13,7 +13,8 @@ from kernelry_portable.planning.lowering import Lowered
 from kernelry_portable.planning.passes import Slot, Target
 from kernelry_portable.rendering.dialect import Dialect
 from kernelry_portable.rendering.renderer import arguments_of, render
-from kernelry_portable.runtime import (
+from kernelry_portable.runtime.backend import ShaderBackend
+from kernelry_portable.runtime.interface import (
     Binding,
     Buffer,
     ByteRange,
@@ -21,7 +22,6 @@ from kernelry_portable.runtime import (
     Limits,
     Scalar,
     Shader,
-    ShaderBackend,
 )
 
 _MAP_GROUP = 256

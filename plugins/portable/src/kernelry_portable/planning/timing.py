@@ -8,8 +8,9 @@ import numpy as np
 from kernelry_portable.planning.lowering import Lowered
 from kernelry_portable.planning.passes import Slot
 from kernelry_portable.planning.scheduling import print_launch
-from kernelry_portable.runtime import Buffer, ShaderBackend, Step
 from kernelry_portable.runtime.autotuning import seconds_a_run
+from kernelry_portable.runtime.backend import ShaderBackend
+from kernelry_portable.runtime.interface import Buffer, Step
 
 
 def time_launches(launches: Sequence[Lowered], backend: ShaderBackend) -> float:

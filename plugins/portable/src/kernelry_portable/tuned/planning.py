@@ -84,13 +84,13 @@ def launch_tiled(
     plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array, tile: Tile, splits: int
 ) -> kp.Array:
     """Launch a product with this tile, and its inner axis in about that many parts."""
-    steps = _ceiling(product.inner, tile.depth * splits)
-    parts = _ceiling(product.inner, tile.depth * steps)
+    steps = kp.ceil_div(product.inner, tile.depth * splits)
+    parts = kp.ceil_div(product.inner, tile.depth * steps)
     groups = (
         parts,
         product.batch,
-        _ceiling(product.rows, tile.rows),
-        _ceiling(product.columns, tile.columns),
+        kp.ceil_div(product.rows, tile.rows),
+        kp.ceil_div(product.columns, tile.columns),
     )
     partials = plan.group(
         tiled_product,
@@ -109,11 +109,11 @@ def launch_tiled(
 
 def _launch_thin(plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array) -> kp.Array:
     threads = 256 if plan.limits.group_size >= 256 else 64
-    blocks = _ceiling(product.columns, thin.columns_a_group(product, threads))
+    blocks = kp.ceil_div(product.columns, thin.columns_a_group(product, threads))
     idle = plan.limits.compute_units // (blocks * product.batch)
     splits = max(1, min(idle, product.inner // 2048), _least_splits(plan, product.inner))
-    part = _ceiling(product.inner, splits * 512) * 512
-    parts = _ceiling(product.inner, part)
+    part = kp.ceil_div(product.inner, splits * 512) * 512
+    parts = kp.ceil_div(product.inner, part)
     partials = plan.group(
         thin.thin_product,
         _partial_meta(product, parts),
@@ -156,12 +156,8 @@ def _estimate(sizes: tuple[int, ...], units: int, choice: tuple[Tile, int]) -> f
 
 def _least_splits(plan: kp.Plan, inner: int) -> int:
     """Enough parts that no thread's loop passes the driver's budget."""
-    return _ceiling(int(inner), plan.limits.loop_budget) if plan.limits.loop_budget else 1
+    return kp.ceil_div(int(inner), plan.limits.loop_budget) if plan.limits.loop_budget else 1
 
 
 def _partial_meta(product: Product, parts: int) -> kr.Meta:
     return product.output if parts == 1 else kr.Meta((parts, product.output.size), kr.float32)
-
-
-def _ceiling(count: int, divisor: int) -> int:
-    return (count + divisor - 1) // divisor

@@ -29,7 +29,7 @@ def thin_product(
     starts = [product.a.outer(batch, kp.value(row)) for row in range(rows)]
     sums = [[kp.var(0.0) for _ in range(across)] for _ in range(rows)]
     stride = slices * along
-    for step in kp.range(-(-part // (4 * stride))):
+    for step in kp.range(kp.ceil_div(part, 4 * stride)):
         for unrolled in range(4):
             first = split * part + (step * 4 + unrolled) * stride + own_slice * along
             values = read(first, product.inner)

@@ -11,13 +11,11 @@ from typing import Any, TypeAlias
 
 import kernelry as kr
 from kernelry_standard.broadcasting import unbroadcast
+from kernelry_standard.constants import SELU_ALPHA, SELU_SCALE
 from kernelry_standard.single import run
 
 Rule: TypeAlias = Callable[..., kr.Tensor]
 Pullback: TypeAlias = Callable[[kr.Tensor], kr.Tensor]
-
-_SELU_SCALE = 1.0507009873554805
-_SELU_ALPHA = 1.6732632423543772
 
 
 def _is_complex(x: kr.Tensor | kr.Meta) -> bool:
@@ -87,7 +85,7 @@ _UNARY: dict[str, Rule | None] = {
     "Relu6": lambda dy, y: kr.where((y > 0) & (y < 6), dy, 0),
     "Round": None,
     "Rsqrt": lambda dy, y: -0.5 * dy * y * y * y,
-    "Selu": lambda dy, y: dy * kr.where(y > 0, _SELU_SCALE, y + _SELU_SCALE * _SELU_ALPHA),
+    "Selu": lambda dy, y: dy * kr.where(y > 0, SELU_SCALE, y + SELU_SCALE * SELU_ALPHA),
     "Sigmoid": lambda dy, y: run("SigmoidGrad", dy, y),
     "Sign": _sign,
     "Sin": lambda dy, x: dy * kr.cos(x),
