@@ -8,6 +8,8 @@ import numpy as np
 
 from kernelry.errors import DTypeError
 
+__all__ = ["STANDARD", "as_dtype", "dtype_name", "kind_of", "known_dtypes", "promote"]
+
 DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = DType | str | type
 

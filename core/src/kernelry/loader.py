@@ -15,7 +15,7 @@ from kernelry import declarations, dtypes, hooks
 from kernelry.backend import FALLBACK_BACKEND
 from kernelry.declarations import Declaration
 from kernelry.errors import PluginWarning, RegistryError
-from kernelry.registry import Owner, Registry, registry
+from kernelry.registry import ManagedRegistry, Owner, registry
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -210,7 +210,7 @@ _loader = _Loader()
 declarations.listeners.append(_loader.on_declaration)
 
 
-def loaded_registry() -> Registry:
+def loaded_registry() -> ManagedRegistry:
     """The registry, with every installed plugin in it."""
     if not _loader.loaded:
         _loader.load()

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 from kernelry.loader import loaded_registry
-from kernelry.registry import Registry, registry
+from kernelry.registry import ManagedRegistry, Registry, registry
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
 def _loading_first(
-    method: Callable[Concatenate[Registry, Parameters], Result],
+    method: Callable[Concatenate[ManagedRegistry, Parameters], Result],
 ) -> Callable[Parameters, Result]:
     @functools.wraps(getattr(registry, method.__name__))
     def function(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -36,5 +36,5 @@ register_dtype = _loading_first(Registry.register_dtype)
 register_gradient = _loading_first(Registry.register_gradient)
 register_kernel = _loading_first(Registry.register_kernel)
 unregister_kernel = _loading_first(Registry.unregister_kernel)
-own_registrations = _loading_first(Registry.own_entries)
-adopt_registrations = _loading_first(Registry.adopt)
+own_registrations = _loading_first(ManagedRegistry.own_entries)
+adopt_registrations = _loading_first(ManagedRegistry.adopt)

@@ -10,7 +10,8 @@ import pytest
 
 import kernelry as kr
 from kernelry.cli import make_app
-from kernelry_nn import PRESETS, GPTConfig
+from kernelry_nn import GPTConfig
+from kernelry_nn.training.settings import PRESETS
 
 WORDS = ["the", "café", "naïve", "cat", "sat", "on", "a", "mat", "🙂", "and", "dog", "ran"]
 TINY = PRESETS["small"]._replace(

@@ -23,10 +23,10 @@ from kernelry_nn.functional import (
 from kernelry_nn.generation import Sampling, generate
 from kernelry_nn.gpt import GPT, GPTConfig, KVCache, Mode
 from kernelry_nn.layers import Dropout, Embedding, LayerNorm, Linear, Module, RMSNorm
-from kernelry_nn.optimizers import SGD, AdamW, LossScale, orthogonal_part, warmup_cosine
+from kernelry_nn.optimizers import SGD, AdamW, LossScale, warmup_cosine
 from kernelry_nn.text.batches import Batch
 from kernelry_nn.text.tokenization import BytePairTokenizer, CharacterTokenizer
-from kernelry_nn.training.settings import PRESETS, Settings
+from kernelry_nn.training.settings import Settings
 from kernelry_nn.training.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 
 __all__ = [
     "GPT",
-    "PRESETS",
     "SGD",
     "AdamW",
     "Batch",
@@ -69,7 +68,6 @@ __all__ = [
     "load",
     "masked_softmax",
     "matmul_gelu",
-    "orthogonal_part",
     "rms_norm",
     "rotary_embedding",
     "split_qkv",

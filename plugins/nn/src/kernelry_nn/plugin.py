@@ -11,8 +11,8 @@ import kernelry as kr
 if TYPE_CHECKING:
     import typer
 
+    from kernelry_conformance import Kit
     from kernelry_conformance.bench import Suite
-    from kernelry_conformance.kit import Kit
 
 KERNELRY_API = 1
 

@@ -7,7 +7,7 @@ import numpy as np
 from kernelry_nn.conformance import references
 
 if TYPE_CHECKING:
-    from kernelry_conformance.kit import Kit
+    from kernelry_conformance import Kit
 
 _KEY = np.array([7, -3], np.int32)
 
