@@ -220,3 +220,21 @@ def test_a_body_that_reads_other_elements_needs_a_registered_gradient():
         gradient(kr.asarray(X))
     kr.register_gradient("Mine", lambda call, x, y: {"x": kr.flip})
     assert gradient(kr.asarray(X)).tolist() == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("dialect", ["webgpu", "opengl"])
+def test_memory_that_threads_write_by_the_element_is_not_declared_as_vectors(dialect, own_kernels):
+    """Drivers may store one component of a vector by rewriting its neighbours too."""
+
+    @kr.spec
+    def SumOfFour(x: kr.Meta) -> kr.Meta:
+        return kr.Meta((), x.dtype)
+
+    @kp.group_kernel(SumOfFour, threads=4, groups=1)
+    def sum_of_four(group, x, result):
+        gathered = kp.shared((4,))
+        gathered[group.thread] = x[group.thread]
+        kp.barrier()
+        result[0] = sum(gathered.load4(0))
+
+    assert "vec4" not in kp.source("SumOfFour", [np.ones(4, np.float32)], dialect=dialect)

@@ -105,7 +105,7 @@ COMPUTE = _GLSL.extended(
         "load4": "{memory}[{index}]",
         "store4": "{memory}[{index}] = {0};",
         "load.vector": _COMPONENT,
-        "store.vector": _COMPONENT + " = {0};",
+        # No "store.vector": NVIDIA stores one component by rewriting all four, which races.
         "load.atomic.float32": "uintBitsToFloat({memory}[{index}])",
         "store.atomic.float32": "{memory}[{index}] = floatBitsToUint({0});",
         "atomic_add": "{type} {name} = atomicAdd({memory}[{index}], {0});",

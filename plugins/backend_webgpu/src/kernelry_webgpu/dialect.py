@@ -10,8 +10,7 @@ _TYPES = _SCALARS | {f"{dtype}x4": f"vec4<{name}>" for dtype, name in _SCALARS.i
 _COMPONENT = "{memory}[{index} >> 2u][{index} & 3]"
 # Metal and Direct3D may write a whole vector to change one component, which races.
 _COMPONENT_STORES = {
-    "store.vector": _COMPONENT + " = {0};",
-    "store.vector.float16": _COMPONENT + " = f16({0});",
+    # No "store.vector": WGSL lets a store to one component rewrite all four, which races.
 }
 
 _TEMPLATES = {
