@@ -54,6 +54,8 @@ class Backend(ABC):
         buffer_kind: Backends with the same kind can run each other's kernels. A factory that is
             not a class may carry the attribute too. The default is unique to the class.
         fork_safe: Whether a forked child can go on using the backend.
+        compiles_stepwise: Whether `compile` only runs the steps in order. The engine then counts
+            their results in the peak memory, and runs them itself under `kr.profile`.
         device_name: The hardware, as a person would name it.
         emulated: Whether this is a GPU interface that runs in software, and so ranks below cpu.
             A factory that knows so beforehand may carry the attribute, and is then not started
@@ -63,6 +65,7 @@ class Backend(ABC):
 
     buffer_kind: ClassVar[str] = ""
     fork_safe: ClassVar[bool] = False
+    compiles_stepwise: ClassVar[bool] = False
     device_name: str = "unnamed device"
     emulated: bool = False
     dtypes: frozenset[DType] = frozenset({dtypes.bool, dtypes.int32, dtypes.float32})

@@ -112,11 +112,14 @@ class Spec:
     def arrange(self, inputs: Mapping[str, Any] | Sequence[Any]) -> list[Any]:
         """Put inputs given by name or by position in this spec's order, None where absent."""
         names = self._input_names
-        if isinstance(inputs, Mapping):
-            unknown = [name for name in inputs if name not in names]
-            if not unknown:
-                return [inputs.get(name) for name in names]
-            problem = f"has no input {unknown[0]!r}"
+        # The exact types are tried first: a test against an abstract class is slow.
+        if type(inputs) is dict or (type(inputs) is not list and isinstance(inputs, Mapping)):
+            for name in inputs:
+                if name not in names:
+                    problem = f"has no input {name!r}"
+                    break
+            else:
+                return list(map(inputs.get, names))
         elif not isinstance(inputs, list | tuple):
             problem = f"takes its inputs as a dict or a list, not as {type(inputs).__name__}"
         elif len(names) == 1 and self.inputs[0].is_list:

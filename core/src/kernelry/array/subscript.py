@@ -46,6 +46,11 @@ def _slice_attrs(entries: list[Any]) -> dict[str, Any]:
     return {"begin": begin, "end": end, "strides": strides, **masks}
 
 
+def _row_attrs(row: int) -> dict[str, Any]:
+    """The same for a lone integer, which is too common a key to take the long way."""
+    return {"begin": (row,), "end": (row + 1,), "strides": (1,), "shrink_axis_mask": 1}
+
+
 def _read_slice(entry: slice) -> slice:
     try:
         parts = (entry.start, entry.stop, entry.step)
@@ -189,6 +194,8 @@ def _lead(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 def get_item(x: Tensor, key: Any) -> Tensor:
     """`x[key]`."""
+    if type(key) is int:
+        return dispatch("StridedSlice", (x,), _row_attrs(key))
     entries = _read_key(key)
     if not any(map(_is_array, entries)):
         return _slice(x, entries)

@@ -25,6 +25,7 @@ Attrs: TypeAlias = Mapping[str, Any] | None
 Inputs: TypeAlias = Sequence[Tensor | Sequence[Tensor] | None]
 
 MAX_CACHED_PLANS = 8192
+_LISTS = (list, tuple)
 
 
 def dispatch(name: str, inputs: Inputs, attrs: Attrs = None) -> Tensor:
@@ -128,10 +129,15 @@ def _run_directly(name: str, inputs: Inputs, attrs: Attrs) -> Tensor | None:
             buffers.append(storage.buffer)
         elif given is None:
             key.append(None)
-        elif (listed := _in_place(given, device)) is not None:
-            key.append((list, *[tensor._meta for tensor in listed]))
-            storages += [tensor._storage for tensor in listed]
-            buffers = [storage.buffer for storage in storages]
+        elif isinstance(given, _LISTS):
+            metas: list[Any] = [list]
+            for each in given:
+                if not isinstance(each, Tensor) or (storage := each._storage).device is not device:
+                    return None
+                metas.append(each._meta)
+                storages.append(storage)
+                buffers.append(storage.buffer)
+            key.append(tuple(metas))
         else:
             return None
     try:
@@ -195,16 +201,6 @@ def _perform(
             return run_composite(plan, inputs)
         check_runnable(plan)
     return state.recorder.add(call, plan, inputs)
-
-
-def _in_place(given: object, device: Device) -> Sequence[Tensor] | None:
-    """`given`, if it is a list of tensors that are all on the device."""
-    if not isinstance(given, list | tuple):
-        return None
-    for each in given:
-        if not isinstance(each, Tensor) or each._storage.device is not device:
-            return None
-    return given
 
 
 def _flatten(name: str, inputs: Inputs) -> tuple[list[Tensor], list[InputMeta]]:
@@ -273,8 +269,8 @@ def _arranged(
 ) -> list[Any]:
     arranged = spec.arrange(inputs)
     for position, given in enumerate(arranged):
-        if spec.inputs[position].is_list and isinstance(given, list | tuple):
-            arranged[position] = [convert(item) for item in given]
+        if spec.inputs[position].is_list and isinstance(given, _LISTS):
+            arranged[position] = list(map(convert, given))
         elif given is not None:
             arranged[position] = convert(given)
     return arranged

@@ -165,6 +165,8 @@ def _bind(call: KernelCall, kernel_func: KernelFunc) -> Callable[..., Any]:
     bound: Callable[..., Any] = call.backend.bind(kernel_func, call)
     if all(isinstance(given, tuple) for given in call.inputs.values()):
         return bound
+    if [type(given) for given in call.inputs.values()] == [list]:
+        return lambda *buffers: bound(list(buffers))
     return lambda *buffers: bound(*call.group(buffers))
 
 

@@ -56,16 +56,22 @@ class Replay:
         self._last_use = {value: n for n, step in enumerate(steps) for value in step.inputs}
         self._last_use.update(dict.fromkeys(outputs, len(steps)))
         self._stages: list[_Stage] = []
+        self._observed_stages: list[_Stage] = []
         stretches = itertools.groupby(enumerate(steps), lambda pair: self._is_compilable(pair[1]))
         for compilable, stretch in stretches:
             numbered = list(stretch)
-            if not (compilable and self._add_compiled(numbered)):
-                for position, step in numbered:
-                    self._add_step(position, step, recorder.circumstances[step])
+            compiled = self._compiled_stage(numbered) if compilable else None
+            if compiled is None or device.backend.compiles_stepwise:
+                stages = [self._step_stage(n, s, recorder.circumstances[s]) for n, s in numbered]
+            else:
+                stages = [compiled]
+            self._stages += stages if compiled is None else [compiled]
+            self._observed_stages += stages
 
     def __call__(self, inputs: Mapping[int, Tensor]) -> list[Tensor]:
         values = {**self._captured, **inputs}
-        for run, given, made, finished in self._stages:
+        stages = self._observed_stages if get_state().observers else self._stages
+        for run, given, made, finished in stages:
             values.update(zip(made, run([values[value] for value in given]), strict=True))
             for value in finished:
                 del values[value]
@@ -75,7 +81,7 @@ class Replay:
         here = step.call.backend is self._device.backend
         return here and step.run is not None and not step.call.spec.data_dependent
 
-    def _add_step(self, position: int, step: Step, circumstances: Circumstances) -> None:
+    def _step_stage(self, position: int, step: Step, circumstances: Circumstances) -> _Stage:
         plan = circumstances.plan
         assert plan is not None
         donated = [value for value, _ in step.donations]
@@ -84,13 +90,13 @@ class Replay:
             run = functools.partial(_fall_back, plan, circumstances.fallback)
         else:
             run = functools.partial(execute, plan, donate=donate)
-        self._add_stage(run, step.inputs, step.outputs, position)
+        return self._stage(run, step.inputs, step.outputs, position)
 
-    def _add_stage(self, run: Any, inputs: Sequence[int], outputs: Sequence[int], end: int) -> None:
+    def _stage(self, run: Any, inputs: Sequence[int], outputs: Sequence[int], end: int) -> _Stage:
         finished = [value for value in {*inputs, *outputs} if self._last_use.get(value, 0) <= end]
-        self._stages.append(_Stage(run, inputs, outputs, finished))
+        return _Stage(run, inputs, outputs, finished)
 
-    def _add_compiled(self, numbered: list[tuple[int, Step]]) -> bool:
+    def _compiled_stage(self, numbered: list[tuple[int, Step]]) -> _Stage | None:
         end = numbered[-1][0]
         made = [value for _, step in numbered for value in step.outputs]
         used = dict.fromkeys(value for _, step in numbered for value in step.inputs)
@@ -103,11 +109,10 @@ class Replay:
         record = Record(metas, inputs, steps, outputs, self._constants(inputs), donated)
         program = self._device.backend.compile(record)
         if program is None:
-            return False
+            return None
         run = _Compiled(self._device, program, record)
         release_with(run, self._device, program.close)
-        self._add_stage(run, inputs, outputs, end)
-        return True
+        return self._stage(run, inputs, outputs, end)
 
     def _constants(self, inputs: Sequence[int]) -> dict[int, np.ndarray[Any, Any]]:
         scalars = {v: self._captured[v] for v in inputs if v in self._captured}
@@ -159,6 +164,7 @@ class _Compiled:
         self._metas = [record.metas[value] for value in record.outputs]
         self._bytes = sum(meta.nbytes for meta in self._metas)
         self._donated = [n for n, value in enumerate(record.inputs) if value in record.donated]
+        self._peak = _peak_bytes(record) if device.backend.compiles_stepwise else 0
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         run = functools.partial(self._run, inputs)
@@ -177,7 +183,25 @@ class _Compiled:
                 storages[slot] = copied(device, storages[slot], inputs[slot]._meta)
         buffers = [storage.buffer for storage in storages]
         results = with_room(device, "a jitted function", self._bytes, self._program, buffers)
+        device.peak_bytes = max(device.peak_bytes, device.num_bytes + self._peak)
         return adopt_buffers(device, results, self._metas, storages)
+
+
+def _peak_bytes(record: Record) -> int:
+    """The most that a record's own values hold at once, when its steps run in order."""
+    root: dict[int, int] = {}
+    for step in record.steps:
+        if step.call.spec.view:
+            root[step.outputs[0]] = root.get(step.inputs[0], step.inputs[0])
+    seen, held, peak = set(record.inputs), 0, 0
+    needed: Sequence[int] = record.outputs
+    for step in reversed(record.steps):
+        new = {root.get(value, value) for value in (*needed, *step.inputs, *step.outputs)} - seen
+        seen |= new
+        held += sum(record.metas[value].nbytes for value in new)
+        peak, needed = max(peak, held), ()
+        held -= sum(record.metas[value].nbytes for value in step.outputs if value not in root)
+    return peak
 
 
 def _fall_back(plan: Plan, policy: str | None, inputs: list[Tensor]) -> list[Tensor]:

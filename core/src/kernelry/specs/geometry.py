@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any, NamedTuple, TypeAlias
 
 from kernelry.errors import InvalidArgumentError, LimitError
@@ -98,7 +98,7 @@ class Geometry:
         """The number of positions in one window."""
         return math.prod(self.window)
 
-    @property
+    @cached_property
     def pad_after(self) -> tuple[int, ...]:
         """How far the last window reaches past the input, along each axis."""
         return tuple(

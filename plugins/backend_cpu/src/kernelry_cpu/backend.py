@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import kernelry as kr
+from kernelry_cpu.program import ArrayProgram
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -18,6 +19,10 @@ Array: TypeAlias = np.ndarray[Any, Any]
 _scratch = contextvars.Context()
 _scratch.run(np.seterr, all="ignore")
 [(_ERROR_STATE, _IGNORE_ERRORS)] = _scratch.items()
+
+# glibc hands freed memory back to the system, so that every temporary is faulted in anew, until
+# it sees a block of up to 32 MB freed; from then on it keeps twice that much.
+_LARGE_BLOCK = 31 << 20
 
 
 class CpuBackend(kr.Backend):
@@ -29,12 +34,14 @@ class CpuBackend(kr.Backend):
 
     buffer_kind = "numpy"
     fork_safe = True
+    compiles_stepwise = True
     dtypes = frozenset(kr.dtypes.STANDARD)
 
     def __init__(self, device: int | str = 0) -> None:
         self.device_name = f"{platform.machine() or 'host'} processor, {os.cpu_count()} cores"
         if device != 0 and str(device).lower() not in f"cpu {self.device_name}".lower():
             raise kr.BackendError(f"there is no device {device!r}; 0 is the {self.device_name}")
+        np.empty(_LARGE_BLOCK, np.uint8)
 
     def has_dtype(self, dtype: kr.DType) -> bool:
         return True
@@ -63,6 +70,13 @@ class CpuBackend(kr.Backend):
             )
         return native.copy()
 
+    def compile(self, record: kr.Record) -> kr.Program | None:
+        # A program that runs out of memory is run again, which would repeat its overwriting. And
+        # only the engine's own replay tells a subclass's `release` of the values in between.
+        if record.donated or type(self).release is not CpuBackend.release:
+            return None
+        return ArrayProgram(record)
+
     def bind(self, kernel_func: Callable[..., Any], call: kr.KernelCall) -> Callable[..., Any]:
         metas = list(call.inputs.values())
         if call.several or call.spec.data_dependent:
@@ -72,14 +86,16 @@ class CpuBackend(kr.Backend):
         size, dtype = call.output.size, call.output.dtype
 
         def run(*given: Any) -> Array:
-            arrays = buffers = given if plain else _flattened(given)
+            arrays: Sequence[Any] = given
+            buffers = given if plain else _flattened(given)
             for position, shape in enumerate(shapes):
                 if buffers[position].shape != shape:
                     arrays = list(map(np.ndarray.reshape, buffers, shapes))
+                    arrays = arrays if plain else call.group(arrays)
                     break
             token = _ERROR_STATE.set(_IGNORE_ERRORS)
             try:
-                result = kernel_func(call, *(arrays if plain else call.group(arrays)))
+                result = kernel_func(call, *arrays)
                 if (
                     type(result) is np.ndarray
                     and result.base is None

@@ -1,5 +1,6 @@
 """Rearranging, repeating, joining and splitting whole tensors."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -59,8 +60,9 @@ def unpack(call: kr.KernelCall, value: Array) -> tuple[Array, ...]:
 
 @kr.kernel("SplitV", "cpu")
 def split(call: kr.KernelCall, x: Array) -> tuple[Array, ...]:
-    cuts = np.cumsum(call.attrs["num_or_size_splits"])[:-1]
-    return tuple(np.split(x, cuts, call.attrs["axis"]))
+    cuts = itertools.accumulate(call.attrs["num_or_size_splits"], initial=0)
+    before = (slice(None),) * call.attrs["axis"]
+    return tuple(x[*before, start:stop] for start, stop in itertools.pairwise(cuts))
 
 
 @kr.kernel("Reverse", "cpu")

@@ -19,7 +19,10 @@ def _index(kept: tuple[range, ...]) -> tuple[slice, ...]:
 @kr.kernel("Slice", "cpu")
 @kr.kernel("StridedSlice", "cpu")
 def strided_slice(call: kr.KernelCall, x: Array) -> Array:
-    return np.array(x[_index(call.facts)], order="C")
+    if "index" not in call.cache:
+        call.cache["index"] = (*_index(call.facts), ...)
+    window: Array = x[call.cache["index"]]
+    return window.copy()
 
 
 @kr.kernel("StridedSliceUpdate", "cpu")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from kernelry_nn.kernels.checks import wide_dtype
@@ -11,15 +10,6 @@ from kernelry_nn.kernels.checks import wide_dtype
 Array = NDArray[Any]
 
 _CHUNK_ELEMENTS = 1 << 15
-
-
-def keep_freed_memory(backend: object) -> None:
-    """A setup hook that stops a step's temporaries from being faulted in again on every step.
-
-    glibc hands freed memory back to the system, until it sees a large block of up to 32 MB freed;
-    from then on it keeps twice that much. Other allocators lose nothing by it.
-    """
-    np.empty(31 << 20, np.uint8)
 
 
 def wide(x: Array) -> Array:

@@ -6,7 +6,7 @@ Scores are held as [keys, queries]: NumPy reduces across rows far faster than al
 import numpy as np
 
 import kernelry as kr
-from kernelry_nn.cpu.arrays import Array, keep_freed_memory, wide
+from kernelry_nn.cpu.arrays import Array, wide
 from kernelry_nn.cpu.dropout import dropped
 from kernelry_nn.kernels.attention import CausalAttention, CausalAttentionGrad
 
@@ -55,7 +55,7 @@ def causal_attention(call: kr.KernelCall, qkv: Array, key: Array | None) -> tupl
     return output, log_sum_exp
 
 
-@kr.kernel(CausalAttentionGrad, "cpu", setup=keep_freed_memory)
+@kr.kernel(CausalAttentionGrad, "cpu")
 def causal_attention_grad(
     call: kr.KernelCall, dy: Array, qkv: Array, log_sum_exp: Array, delta: Array, key: Array | None
 ) -> Array:
