@@ -58,6 +58,21 @@ def test_tensors_larger_than_a_binding_and_grids_wider_than_a_row(hold, launch):
     np.testing.assert_array_equal(counts, table + np.bincount(picks, minlength=2501))
 
 
+@with_workgroups
+def test_a_lone_launch_writes_an_output_that_spans_several_bindings(hold, own_kernels):
+    @kr.spec
+    def CountFrom(start: kr.Meta):
+        return kr.Meta((40 * 64,), start.dtype)
+
+    @kp.group_kernel(CountFrom, threads=64, groups=lambda call: 40)
+    def count_from(group, start, result):
+        index = group.id * 64 + group.thread
+        result[index] = start[0] + index
+
+    hold(binding_bytes=4096)
+    assert kr.run_kernel("CountFrom", [[7]]).tolist() == list(range(7, 7 + 40 * 64))
+
+
 def test_loops_past_the_budget_of_software_drivers(gpu_backend, launch):
     stops = np.array([5, 70_000, 140_001, 10**6], np.int32)
 

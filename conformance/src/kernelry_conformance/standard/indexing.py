@@ -149,4 +149,4 @@ def add_cases(kit: Kit) -> None:
 
     wrap = kit.kernel("WrapIndex", _wrap_index, dtypes=INT32)
     wrap.add(indices(3, 9, low=-7, below=7), size=5).add(WILD, size=7).add(vector(), size=3)
-    wrap.refuses(vector(1), size=-1)
+    wrap.refuses(vector(1), size=-1).refuses(vector(1), size=2**31)

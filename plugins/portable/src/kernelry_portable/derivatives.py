@@ -31,10 +31,15 @@ def Derivative(
     counts = (1,) * len(tensors) if counts is None else counts
     if sum(counts) != len(tensors) or not all(0 <= k < len(tensors) for k in by):
         raise kr.InvalidArgumentError(f"by={by} and counts={counts} do not fit the tensors")
+    most = [len(tensors) if each.is_list else 1 for each in spec.inputs]
+    if len(counts) > len(most) or not all(0 <= n <= m for n, m in zip(counts, most, strict=False)):
+        raise kr.InvalidArgumentError(f"counts={counts} does not fit the inputs of {kernel}")
     grouped = [[next(remaining) for _ in range(count)] for count in counts]
     pairs = zip(grouped, spec.inputs, strict=False)
     metas = [group if each.is_list else group[0] if group else None for group, each in pairs]
     call = spec.infer(metas, dict(attributes))
+    if not 0 <= output < len(call.outputs):
+        raise kr.InvalidArgumentError(f"output is {output}, but {kernel} has {len(call.outputs)}")
     if any(meta.dtype.kind != "f" for meta in (call.outputs[output], *(tensors[k] for k in by))):
         raise kr.DTypeError("only a real output has a derivative, and only by a real input")
     return kr.Inferred(call.outputs[output], facts=call)

@@ -23,3 +23,6 @@ def kernelry_conformance(kit: Any) -> None:
     cases.add([kit.normal(3, 5)], kernel="Sin", by=(0,))
     cases.add([kit.normal(65)], kernel="Sin", by=(0, 0))
     cases.refuses([kit.normal(3)], kernel="Sin", by=(1,))
+    cases.refuses([kit.normal(3)], kernel="Sin", by=(0,), counts=(2, -1))
+    cases.refuses([kit.normal(3)], kernel="Sin", by=(0,), output=-1)
+    cases.refuses([kit.normal(3), kit.normal(3)], kernel="Sin", by=(1,))
