@@ -135,6 +135,7 @@ def _add_repetitions(kit: Kit) -> None:
     broadcast.every_dtype.add(normal(3, 1), shape=[2, 3, 4])
     broadcast.small.add(normal(), shape=[]).add(normal(), shape=[3]).add(normal(1, 2), shape=[0, 2])
     broadcast.small.add(normal(2, 1, 1, 2, 1), shape=EVERY_RANK[6], input_shape=[2, 1, 1, 2, 1])
+    broadcast.small.add(normal(1, 3), shape=[2, 3], input_shape=[3])
     broadcast.large.add(extremes(65), shape=[17, 65])
     broadcast.small.refuses(normal(3), shape=[4]).refuses(normal(1, 3), shape=[3])
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from kernelry.array.operands import Operand
-from kernelry.dtypes import kind_of
+from kernelry.dtypes import int32, kind_of
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dispatch import dispatch, dispatch_many
 from kernelry.engine.tensor import Tensor
@@ -182,8 +182,10 @@ def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Tenso
         count = counts.item()
         copies = broadcast_to(expand_dims(x, axis + 1), with_size(x.shape, axis, length, count))
         return reshape(copies, with_size(x.shape, axis, length * count))
-    positions = np.repeat(np.arange(length, dtype=np.int32), counts.astype(np.intp))
-    return dispatch("GatherV2", (x, as_tensor(positions)), {"axis": axis})
+    places = dispatch("Range", (), {"start": 0, "stop": sum(counts.tolist()), "dtype": int32})
+    ends = as_tensor(np.cumsum(counts, dtype=int32))
+    positions = dispatch("SearchSorted", (ends, places), {"side": "right"})
+    return dispatch("GatherV2", (x, positions), {"axis": axis})
 
 
 def depth_to_space(x: Operand, block_size: int, /, *, data_format: str = "NHWC") -> Tensor:

@@ -14,7 +14,7 @@ from kernelry.engine.device import Device, open_device
 from kernelry.engine.selection import active_device, use_backend
 from kernelry.engine.storage import Storage, upload, upload_constant
 from kernelry.engine.tensor import Tensor
-from kernelry.errors import DTypeError, InvalidArgumentError, KernelryError
+from kernelry.errors import DTypeError, InvalidArgumentError, KernelryError, OutOfMemoryError
 from kernelry.loader import loaded_registry
 from kernelry.meta import Meta
 from kernelry.specification import checked_meta
@@ -162,6 +162,10 @@ def _host_array(obj: Any, dtype: DType | None) -> np.ndarray[Any, Any]:
             return np.asarray(obj, dtype, order="C")
     except KernelryError:
         raise
+    except MemoryError as error:
+        raise OutOfMemoryError(
+            f"the host has no room to copy this {type(obj).__name__}; use a smaller one. {error}"
+        ) from None
     except OverflowError as error:
         raise InvalidArgumentError(f"{error}; pass a dtype that holds the value") from None
     except (TypeError, ValueError) as error:

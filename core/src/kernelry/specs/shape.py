@@ -56,7 +56,9 @@ def Transpose(x: Meta, *, perm: Any = None) -> Inferred:
 def BroadcastTo(x: Meta, *, shape: Any, input_shape: Any = None) -> Inferred:
     """`x` repeated along new leading axes and axes of size 1. `input_shape` only restates."""
     shape = as_shape(shape, "shape")
-    if input_shape is not None and as_shape(input_shape, "input_shape") != x.shape:
+    stated = x.shape if input_shape is None else as_shape(input_shape, "input_shape")
+    # TensorFlow.js states the shape that x had before it was given leading axes of size 1.
+    if (1,) * (x.ndim - len(stated)) + stated != x.shape:
         raise InvalidArgumentError(f"input_shape is {input_shape}, but x has shape {x.shape}")
     aligned = zip(x.shape[::-1], shape[::-1], strict=False)
     if x.ndim > len(shape) or any(have not in (1, want) for have, want in aligned):
