@@ -73,6 +73,15 @@ def test_a_lone_launch_writes_an_output_that_spans_several_bindings(hold, own_ke
     assert kr.run_kernel("CountFrom", [[7]]).tolist() == list(range(7, 7 + 40 * 64))
 
 
+@with_workgroups
+def test_kernels_that_reduce_on_the_way_run_where_groups_are_small(hold):
+    hold(group_size=64)
+    uniform = kr.softmax(kr.zeros((3, 1027)))
+    np.testing.assert_allclose(uniform.numpy(), 1 / 1027, rtol=1e-5)
+    means = kr.avg_pool(kr.ones((1, 131, 131, 1)), 131)
+    np.testing.assert_allclose(means.numpy(), 1, rtol=1e-5)
+
+
 def test_loops_past_the_budget_of_software_drivers(gpu_backend, launch):
     stops = np.array([5, 70_000, 140_001, 10**6], np.int32)
 

@@ -5,7 +5,7 @@ import math
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_portable.kernels.reducers import MAXIMUM, SUM
-from kernelry_portable.kernels.reduction import reduce_middle
+from kernelry_portable.kernels.reduction import can_reduce_by_group, reduce_middle
 from kernelry_portable.kernels.softmax_rows import softmax_rows
 
 # Within both, one launch in which each element goes over its whole row is the quickest.
@@ -70,9 +70,9 @@ def softmax(plan: kp.Plan, logits: kp.Array) -> kp.Array:
     x, log = logits.reshape(_view(plan.call)), plan.call.kernel == "LogSoftmax"
     if _is_small(plan.call):
         return plan.map(_from_whole_row, x.meta, x, log=log)
-    peaks = reduce_middle(plan, MAXIMUM, x, None, plan.has_groups)
+    peaks = reduce_middle(plan, MAXIMUM, x, None, can_reduce_by_group(plan))
     terms = plan.map(_exponential, kr.Meta(x.shape, kr.float32), x, peaks)
-    totals = reduce_middle(plan, SUM, terms, None, plan.has_groups)
+    totals = reduce_middle(plan, SUM, terms, None, can_reduce_by_group(plan))
     return plan.map(_normalised, x.meta, x, peaks, totals, log=log)
 
 

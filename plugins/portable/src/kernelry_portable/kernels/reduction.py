@@ -8,7 +8,7 @@ import kernelry as kr
 import kernelry_portable as kp
 from kernelry_portable.kernels import reducers
 from kernelry_portable.kernels.reducers import Reducer
-from kernelry_portable.kernels.reduction_passes import Finish, choose_run, reduce_runs
+from kernelry_portable.kernels.reduction_passes import THREADS, Finish, choose_run, reduce_runs
 
 _REDUCERS = {
     "All": reducers.ALL,
@@ -21,6 +21,11 @@ _REDUCERS = {
     "Prod": reducers.PRODUCT,
     "Sum": reducers.SUM,
 }
+
+
+def can_reduce_by_group(plan: kp.Plan) -> bool:
+    """Whether the device has workgroups as large as the reductions use."""
+    return plan.has_groups and min(plan.limits.group_size, plan.limits.group_shape[0]) >= THREADS
 
 
 def reduce_middle(

@@ -10,7 +10,7 @@ from typing import Any
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_portable.kernels.reducers import SUM, Reducer, working_dtype
-from kernelry_portable.kernels.reduction import reduce_middle
+from kernelry_portable.kernels.reduction import can_reduce_by_group, reduce_middle
 from kernelry_portable.kernels.reduction_passes import Finish
 
 _RUN_TRIPS = 256
@@ -62,5 +62,5 @@ def combine_runs(
 ) -> kp.Array:
     """Reduce partial results, [runs, *meta.shape], to ``meta``."""
     columns = partial.reshape((1, partial.size // meta.size, meta.size))
-    result = reduce_middle(plan, reducer, columns, Finish(meta.dtype), plan.has_groups)
+    result = reduce_middle(plan, reducer, columns, Finish(meta.dtype), can_reduce_by_group(plan))
     return result.reshape(meta.shape)
