@@ -99,7 +99,8 @@ class OpenCLBackend(kp.ShaderBackend):
                 self._writes.append(event)
 
     def read(self, buffer: kp.Buffer, data: np.ndarray[Any, Any]) -> None:
-        with translated_errors("read a buffer"):
+        # NVIDIA's driver crashes when threads use one queue at once, so even reads take the lock.
+        with self.lock, translated_errors("read a buffer"):
             cl.enqueue_copy(self.queue, data, buffer.handle)
             self._writes.clear()
 
@@ -127,7 +128,7 @@ class OpenCLBackend(kp.ShaderBackend):
         return kernel.clone().launch if isinstance(kernel, Kernel) else launch
 
     def flush(self) -> None:
-        with translated_errors("submit work"):
+        with self.lock, translated_errors("submit work"):
             self.queue.flush()
 
     def synchronize(self) -> None:
