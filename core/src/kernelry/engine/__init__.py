@@ -1,1 +1,1 @@
-"""The engine: tensors on devices, dispatch, gradients, recording and profiling."""
+"""The engine: tensors on devices, dispatch, gradients, and tracing on stand-ins."""
