@@ -100,6 +100,7 @@ REFUSALS = {
     "sizes 3 and 2": lambda: kr.einsum("ij,jk", MATRIX, MATRIX),
     "must appear in an input": lambda: kr.einsum("ij->k", MATRIX),
     "at least one point": lambda: kr.fft.fft(MATRIX, n=0),
+    "sequences of integers": lambda: kr.fft.rfftn(MATRIX, axes=-1),
     "norm must be one of": lambda: kr.fft.rfft(MATRIX, norm="unit"),
 }
 

@@ -169,6 +169,16 @@ def test_a_kernel_copied_to_other_buffers_declines():
     assert root(policy="allow") == 2
 
 
+def test_a_backend_that_inherits_is_not_told_to_copy_kernels_that_would_decline():
+    kr.register_backend("custom", ListBackend, inherits=["portable"])
+    with (
+        kr.use_backend("custom"),
+        kr.fallback("error"),
+        pytest.raises(kr.MissingKernelError, match=r"buffers of another kind: cpu$"),
+    ):
+        kr.run_kernel("Unique", [[1, 1]])
+
+
 def test_a_copy_still_declines_other_buffers_once_its_source_is_removed():
     kr.register_backend("source", ListBackend)
     kr.register_kernel("Sqrt", "source", lambda call, x: [-1.0])

@@ -88,6 +88,8 @@ def _transform(kernel: str, x: Operand, n: int | None, axis: int, norm: Norm) ->
 
 def _steps(x: Tensor, s: Sizes, axes: Sizes) -> list[tuple[int | None, int]]:
     """Pair each axis of a transform over several with its length."""
+    if not all(isinstance(each, Sequence | None) for each in (s, axes)):
+        raise DTypeError(f"s and axes must be sequences of integers, got s={s} and axes={axes}")
     if axes is None:
         axes = range(x.ndim) if s is None else range(-len(s), 0)
     lengths: Sequence[int | None] = [None] * len(axes) if s is None else s

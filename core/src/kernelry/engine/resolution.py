@@ -84,10 +84,12 @@ def advice(plan: Plan) -> str:
         others = [each for each in registry.backends() if registry.candidates(name, each.name)]
         others = [each for each in others if each.name != here]
         lines.insert(0, f"{here!r} has no kernel {name}{' that it can use' * bool(candidates)}")
-        if others:
-            own = plan.device.backend.buffer_kind
+        own, listed = plan.device.backend.buffer_kind, ", ".join(each.name for each in others)
+        alike = [each for each in others if _buffer_kind(each) in (None, own)]
+        if others and not alike and registry.backend(here).inherits:
+            lines.append(f"only these backends have it, for buffers of another kind: {listed}")
+        elif others:
             source = next((each for each in others if _buffer_kind(each) == own), others[0]).name
-            listed = ", ".join(each.name for each in others)
             lines.append(
                 f"these backends have it: {listed}. Copy their kernels with "
                 f"kr.copy_registered_kernels({source!r}, {here!r}), or inherit them with "
