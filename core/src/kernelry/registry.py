@@ -221,7 +221,8 @@ class Registry:
 
     def get_spec(self, kernel_name: str | Spec) -> Spec:
         """A kernel's spec, or an error that suggests names like it."""
-        spec: Spec | None = self._newest(_SPECS, name_of(kernel_name))
+        name = kernel_name if type(kernel_name) is str else name_of(kernel_name)
+        spec: Spec | None = self._newest(_SPECS, name)
         if spec is None:
             import difflib
 

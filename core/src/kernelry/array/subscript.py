@@ -3,6 +3,7 @@
 An index held on the host is checked at once. One held in a tensor is not: see `indexing`.
 """
 
+import functools
 import numbers
 import operator
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from kernelry.specs.layout import as_element
 from kernelry.specs.slicing import select_strided
 
 _WHOLE = slice(None)
+_BOUNDS = (int, type(None))
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
@@ -44,11 +46,6 @@ def _slice_attrs(entries: list[Any]) -> dict[str, Any]:
             masks["new_axis_mask" if entry is None else "ellipsis_mask"] |= bit
     begin, end, strides = zip(*bounds, strict=True) if bounds else ((), (), ())
     return {"begin": begin, "end": end, "strides": strides, **masks}
-
-
-def _row_attrs(row: int) -> dict[str, Any]:
-    """The same for a lone integer, which is too common a key to take the long way."""
-    return {"begin": (row,), "end": (row + 1,), "strides": (1,), "shrink_axis_mask": 1}
 
 
 def _read_slice(entry: slice) -> slice:
@@ -89,6 +86,32 @@ def _read_key(key: Any) -> list[Any]:
     if sum(entry is Ellipsis for entry in entries) > 1:
         raise IndexingError("an index may hold only one ...")
     return entries
+
+
+def _plain_key(key: Any) -> tuple[Any, ...] | None:
+    """A key of Python's own integers, slices, None and Ellipsis, in a form that can be hashed."""
+    parts = []
+    for entry in key if type(key) is tuple else (key,):
+        if type(entry) is slice:
+            start, stop, step = entry = entry.start, entry.stop, entry.step
+            if type(start) not in _BOUNDS or type(stop) not in _BOUNDS or type(step) not in _BOUNDS:
+                return None
+        elif type(entry) not in _BOUNDS and entry is not Ellipsis:
+            return None
+        parts.append(entry)
+    return tuple(parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain_attrs(plain: tuple[Any, ...]) -> dict[str, Any] | None:
+    """The attributes for such a key, less the defaults; None if the key keeps everything."""
+    entries = _read_key(tuple(slice(*part) if type(part) is tuple else part for part in plain))
+    if all(entry == _WHOLE for entry in entries):
+        return None
+    attrs = _slice_attrs(entries)
+    if set(attrs["strides"]) == {1}:
+        del attrs["strides"]
+    return {name: value for name, value in attrs.items() if value}
 
 
 def _is_array(entry: Any) -> bool:
@@ -194,8 +217,8 @@ def _lead(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 def get_item(x: Tensor, key: Any) -> Tensor:
     """`x[key]`."""
-    if type(key) is int:
-        return dispatch("StridedSlice", (x,), _row_attrs(key))
+    if (plain := _plain_key(key)) and (attrs := _plain_attrs(plain)):
+        return dispatch("StridedSlice", (x,), attrs)
     entries = _read_key(key)
     if not any(map(_is_array, entries)):
         return _slice(x, entries)

@@ -269,6 +269,8 @@ def _arranged(
 ) -> list[Any]:
     arranged = spec.arrange(inputs)
     for position, given in enumerate(arranged):
+        if type(given) is Tensor and convert is as_tensor:
+            continue
         if spec.inputs[position].is_list and isinstance(given, _LISTS):
             arranged[position] = list(map(convert, given))
         elif given is not None:

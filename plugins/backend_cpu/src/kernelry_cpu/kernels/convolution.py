@@ -16,12 +16,25 @@ from kernelry_cpu.kernels.windows import (
     blocks,
     channels_last,
     in_layout,
+    padded,
+    row_windows,
     scatter_sum,
+    strided,
     taps,
     windows,
     winners,
     writable_windows,
 )
+
+# With a product for each output row, the filter must stay in the cache, and the rows be neither
+# too short to be worth a call nor too long for the path that BLAS has for small matrices.
+_SMALL_FILTER = 1 << 14
+_SHORT_ROW = 8
+_SMALL_PRODUCT = 1_100_000
+_STRIP_ELEMENTS = 1 << 17
+# From this many channels on, they alone make a long enough inner loop.
+_MANY_CHANNELS = 1024
+_MANY_STRIDED_CHANNELS = 128
 
 
 def _matrix(x: Array, trailing_axes: int = 1) -> Array:
@@ -29,15 +42,51 @@ def _matrix(x: Array, trailing_axes: int = 1) -> Array:
     return x.reshape(math.prod(x.shape[:rows]), math.prod(x.shape[rows:]))
 
 
+def _is_pointwise(geometry: kr.Geometry) -> bool:
+    """Whether the windows are the input itself, so that BLAS can take them all at once."""
+    return (
+        geometry.taps == max(geometry.strides) == 1
+        and geometry.in_size == geometry.out_size
+        and not any(geometry.pad_before)
+    )
+
+
+def _suits_strips(geometry: kr.Geometry, weights: Array) -> bool:
+    return (
+        geometry.rank == 2
+        and geometry.window[0] > geometry.strides[0]
+        and geometry.dilations[0] == 1
+        and 0 < weights.size <= _SMALL_FILTER
+        and _SHORT_ROW <= geometry.out_size[1] <= _SMALL_PRODUCT // weights.size
+    )
+
+
+def _convolve_strips(x: Array, weights: Array, geometry: kr.Geometry, result: Array) -> None:
+    """Copy upright strips one window wide, in which windows above each other share their rows."""
+    strips = row_windows(padded(x, geometry), geometry).swapaxes(1, 2)
+    step = max(1, _STRIP_ELEMENTS // math.prod(strips.shape[1:]))
+    for start in range(0, geometry.batch, step):
+        copied = strips[start : start + step].copy()
+        image, column, row, _, element = copied.strides
+        shape = (len(copied), *geometry.out_size, len(weights))
+        view = strided(copied, shape, (image, row * geometry.strides[0], column, element))
+        np.matmul(view, weights, out=result[start : start + step])
+
+
 @kr.kernel("Conv2D", "cpu")
 @kr.kernel("Conv3D", "cpu")
 def convolve(call: kr.KernelCall, x: Array, filter: Array) -> Array:
     geometry: kr.Geometry = call.facts
-    view, weights = windows(channels_last(x, geometry), geometry), _matrix(widen(filter))
-    result = np.empty((geometry.batch, *geometry.out_size, geometry.out_channels), view.dtype)
-    # A pointwise convolution's windows are the input itself, so BLAS can take them all at once.
-    for block in [()] if view.flags.c_contiguous else blocks(geometry):
-        np.matmul(_matrix(view[block], geometry.rank + 1), weights, out=_matrix(result[block]))
+    x, weights = channels_last(x, geometry), _matrix(widen(filter))
+    result = np.empty((geometry.batch, *geometry.out_size, geometry.out_channels), x.dtype)
+    if _is_pointwise(geometry):
+        np.matmul(_matrix(x), weights, out=_matrix(result))
+    elif _suits_strips(geometry, weights):
+        _convolve_strips(x, weights, geometry, result)
+    else:
+        view = windows(x, geometry)
+        for block in blocks(geometry):
+            np.matmul(_matrix(view[block], geometry.rank + 1), weights, out=_matrix(result[block]))
     return in_layout(result, geometry)
 
 
@@ -66,26 +115,35 @@ def backprop_filter(call: kr.KernelCall, x: Array, dy: Array) -> Array:
     return result
 
 
-def _depthwise_windows(x: Array, geometry: kr.Geometry) -> Array:
-    """The input's windows with one channel for each of the output's."""
+def _depthwise_input(x: Array, geometry: kr.Geometry) -> Array:
+    """The input with one channel for each of the output's."""
     x = channels_last(x, geometry)
-    if geometry.out_channels != geometry.in_channels:
-        x = np.repeat(x, geometry.out_channels // geometry.in_channels, axis=-1)
-    return windows(np.ascontiguousarray(x), geometry)
+    if geometry.out_channels == geometry.in_channels:
+        return x
+    return np.repeat(x, geometry.out_channels // geometry.in_channels, axis=-1)
 
 
 @kr.kernel("DepthwiseConv2dNative", "cpu")
 def depthwise(call: kr.KernelCall, x: Array, filter: Array) -> Array:
     geometry: kr.Geometry = call.facts
-    view = _depthwise_windows(x, geometry)
-    weights = widen(filter).reshape(*geometry.window, geometry.out_channels)
-    if geometry.strides[1] != 1:
-        return in_layout(np.einsum("nhwijc,ijc->nhwc", view, weights), geometry)
-    # Width and channels are one run of memory, which makes einsum's inner loop a whole row long.
-    weights = np.tile(weights, geometry.out_size[1])
-    rows = np.moveaxis(view, 2, 4).reshape(*view.shape[:2], *weights.shape)
-    result = np.einsum("nhijr,ijr->nhr", rows, weights)
-    return in_layout(result.reshape(*view.shape[:3], geometry.out_channels), geometry)
+    x, channels = _depthwise_input(x, geometry), geometry.out_channels
+    weights = widen(filter).reshape(*geometry.window, channels)
+    if channels >= (_MANY_CHANNELS if geometry.strides[1] == 1 else _MANY_STRIDED_CHANNELS):
+        return in_layout(np.einsum("nhwijc,ijc->nhwc", windows(x, geometry), weights), geometry)
+    # With width and channels as one run of memory, einsum's inner loop is a whole row long.
+    x = padded(x, geometry)
+    if geometry.strides[1] == 1:
+        image, row, column, _ = x.strides
+        column *= geometry.dilations[1]
+    else:
+        x = row_windows(x, geometry).swapaxes(2, 3).copy()
+        image, row, column, _, _ = x.strides
+    height, width = geometry.out_size
+    shape = (geometry.batch, height, *geometry.window, width * channels)
+    steps = (image, row * geometry.strides[0], row * geometry.dilations[0], column, x.itemsize)
+    weights = weights[:, :, None].repeat(width, axis=2).reshape(shape[2:])
+    result = np.einsum("nhijr,ijr->nhr", strided(x, shape, steps), weights)
+    return in_layout(result.reshape(geometry.batch, height, width, channels), geometry)
 
 
 @kr.kernel("DepthwiseConv2dNativeBackpropInput", "cpu")
@@ -103,7 +161,8 @@ def depthwise_backprop_input(call: kr.KernelCall, dy: Array, filter: Array) -> A
 
 @kr.kernel("DepthwiseConv2dNativeBackpropFilter", "cpu")
 def depthwise_backprop_filter(call: kr.KernelCall, x: Array, dy: Array) -> Array:
-    view, dy = _depthwise_windows(x, call.facts), channels_last(dy, call.facts)
+    view = windows(_depthwise_input(x, call.facts), call.facts)
+    dy = channels_last(dy, call.facts)
     # einsum adds one term after another, so it is given one image at a time, for accuracy.
     result = np.zeros(view.shape[3:], np.float64)
     for image, image_dy in zip(view, dy, strict=True):

@@ -3,12 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 import kernelry as kr
 from kernelry.dtypes import kind_of
 from kernelry_cpu.kernels.precision import Array, widen
+from kernelry_cpu.kernels.rows import LARGE, combine_rows, relu, repeats_along
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_ALPHA = 1.6732632423543772
@@ -63,7 +65,6 @@ _UFUNCS: dict[str, np.ufunc] = {
     "Abs": np.abs,
     "Acos": np.arccos,
     "Acosh": np.arccosh,
-    "Add": np.add,
     "Asin": np.arcsin,
     "Asinh": np.arcsinh,
     "Atan": np.arctan,
@@ -101,11 +102,9 @@ _UFUNCS: dict[str, np.ufunc] = {
     "Maximum": np.maximum,
     "Minimum": np.minimum,
     "Mod": np.remainder,
-    "Multiply": np.multiply,
     "Neg": np.negative,
     "NextAfter": np.nextafter,
     "NotEqual": np.not_equal,
-    "RealDiv": np.divide,
     "Reciprocal": np.reciprocal,
     "RightShift": np.right_shift,
     "Sign": np.sign,
@@ -114,9 +113,16 @@ _UFUNCS: dict[str, np.ufunc] = {
     "Sinh": np.sinh,
     "Sqrt": np.sqrt,
     "Square": np.square,
-    "Sub": np.subtract,
     "Tan": np.tan,
     "Tanh": np.tanh,
+}
+
+# These often apply a value for each channel to a whole image.
+_ARITHMETIC: dict[str, np.ufunc] = {
+    "Add": np.add,
+    "Multiply": np.multiply,
+    "RealDiv": np.divide,
+    "Sub": np.subtract,
 }
 
 # Each takes the kernel's inputs, then its attributes by name.
@@ -131,7 +137,7 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "LeakyRelu": lambda x, alpha: np.where(x > 0, x, alpha * x),
     "Pow": _power,
     "Prelu": lambda x, alpha: np.where(x > 0, x, alpha * x),
-    "Relu": lambda x: np.maximum(x, 0),
+    "Relu": relu,
     "Relu6": lambda x: x.clip(0, 6),
     "ReluGrad": lambda dy, y: np.where(y > 0, dy, 0),
     "Round": np.round,
@@ -152,12 +158,22 @@ def _declare_ufunc(name: str, ufunc: np.ufunc) -> None:
     kr.kernel(name, "cpu")(lambda call, *inputs: ufunc(*inputs))
 
 
+def _declare_arithmetic(name: str, ufunc: np.ufunc) -> None:
+    @kr.kernel(name, "cpu")
+    def arithmetic(call: kr.KernelCall, a: Array, b: Array) -> Any:
+        if a.size >= LARGE and repeats_along(b, a):
+            return combine_rows(ufunc, a, b, np.empty(a.shape, call.output.dtype))
+        return ufunc(a, b)
+
+
 def _declare_formula(name: str, formula: Callable[..., Array]) -> None:
     kr.kernel(name, "cpu")(lambda call, *inputs: formula(*map(widen, inputs), **call.attrs))
 
 
 for _name, _ufunc in _UFUNCS.items():
     _declare_ufunc(_name, _ufunc)
+for _name, _ufunc in _ARITHMETIC.items():
+    _declare_arithmetic(_name, _ufunc)
 for _name, _formula in FORMULAS.items():
     _declare_formula(_name, _formula)
 

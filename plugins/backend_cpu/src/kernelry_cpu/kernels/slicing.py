@@ -1,5 +1,6 @@
 """Cutting a window out of a tensor, and putting one in."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,25 @@ def strided_slice_update(call: kr.KernelCall, x: Array, update: Array) -> Array:
     return result
 
 
+def with_margins(x: Array, margins: Sequence[Sequence[int]], fill: complex) -> Array:
+    """A copy of `x` with `fill` before and after it along each axis. No element is set twice."""
+    sizes = [size + before + after for size, (before, after) in zip(x.shape, margins, strict=True)]
+    result = np.empty(sizes, x.dtype)
+    filler = np.asarray(fill).astype(x.dtype)
+    inside: tuple[slice, ...] = ()
+    for size, (before, after) in zip(x.shape, margins, strict=True):
+        if before:
+            result[*inside, :before] = filler
+        if after:
+            result[*inside, -after:] = filler
+        inside += (slice(before, before + size),)
+    result[inside] = x
+    return result
+
+
 @kr.kernel("PadV2", "cpu")
 def pad(call: kr.KernelCall, x: Array) -> Array:
-    result = np.full(call.output.shape, call.attrs["constant_value"], x.dtype)
-    margins = zip(call.attrs["paddings"], x.shape, strict=True)
-    result[tuple(slice(before, before + size) for (before, _), size in margins)] = x
-    return result
+    return with_margins(x, call.attrs["paddings"], call.attrs["constant_value"])
 
 
 @kr.kernel("MirrorPad", "cpu")

@@ -3,14 +3,15 @@
 Everything here works with the channels last, whatever the call's layout.
 """
 
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 import kernelry as kr
 from kernelry_cpu.kernels.precision import Array, widen
+from kernelry_cpu.kernels.slicing import with_margins
 
 # Copies of windows are made this many elements at a time, which keeps them in the cache.
 _BLOCK_ELEMENTS = 1 << 19
@@ -31,34 +32,47 @@ def lowest(dtype: np.dtype[Any]) -> float:
     return np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf
 
 
+def padded(x: Array, geometry: kr.Geometry, fill: float = 0) -> Array:
+    """``x``, contiguous, with as much ``fill`` around it as the windows reach."""
+    if not any(geometry.pad_before + geometry.pad_after):
+        return np.ascontiguousarray(x)
+    margins = zip(geometry.pad_before, geometry.pad_after, strict=True)
+    return with_margins(x, [(0, 0), *margins, (0, 0)], fill)
+
+
+def strided(x: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+    """A view of a contiguous array. Unlike ``as_strided``, this is quick and checks its bounds."""
+    if 0 in shape:
+        return np.empty(shape, x.dtype)
+    return np.ndarray(shape, x.dtype, x, 0, strides)
+
+
 def windows(x: Array, geometry: kr.Geometry, fill: float = 0) -> Array:
     """View ``x``, padded with ``fill``, as [batch, *out_size, *window, channels]."""
-    if not any(geometry.pad_before + geometry.pad_after):
-        return _view(x, geometry)
-    padded, interior = _canvas(len(x), x.shape[-1], geometry, x.dtype, fill)
-    interior[...] = x
-    return _view(padded, geometry)
+    return _view(padded(x, geometry, fill), geometry)
 
 
 def writable_windows(channels: int, geometry: kr.Geometry, dtype: Any) -> tuple[Array, Array]:
     """Return the windows of an input of zeros, to be added to one tap at a time, and the input."""
-    padded, interior = _canvas(geometry.batch, channels, geometry, dtype, 0)
-    return _view(padded, geometry), interior
-
-
-def _canvas(
-    batch: int, channels: int, geometry: kr.Geometry, dtype: Any, fill: float
-) -> tuple[Array, Array]:
     extents = list(zip(geometry.pad_before, geometry.in_size, geometry.pad_after, strict=True))
-    padded = np.full((batch, *map(sum, extents), channels), fill, dtype)
-    return padded, padded[:, *(slice(before, before + size) for before, size, _ in extents)]
+    canvas = np.zeros((geometry.batch, *map(sum, extents), channels), dtype)
+    interior = canvas[:, *(slice(before, before + size) for before, size, _ in extents)]
+    return _view(canvas, geometry), interior
 
 
-def _view(padded: Array, geometry: kr.Geometry) -> Array:
-    image, *spatial, channel = padded.strides
-    steps = zip(spatial * 2, geometry.strides + geometry.dilations, strict=True)
-    shape = (len(padded), *geometry.out_size, *geometry.window, padded.shape[-1])
-    return as_strided(padded, shape, (image, *(size * step for size, step in steps), channel))
+def _view(x: Array, geometry: kr.Geometry) -> Array:
+    image, *spatial, channel = x.strides
+    steps = map(operator.mul, spatial * 2, geometry.strides + geometry.dilations)
+    shape = (len(x), *geometry.out_size, *geometry.window, x.shape[-1])
+    return strided(x, shape, (image, *steps, channel))
+
+
+def row_windows(x: Array, geometry: kr.Geometry) -> Array:
+    """View padded images as [batch, height, out_width, window_width, channels]."""
+    image, row, column, channel = x.strides
+    shape = (*x.shape[:2], geometry.out_size[1], geometry.window[1], x.shape[3])
+    steps = column * geometry.strides[1], column * geometry.dilations[1]
+    return strided(x, shape, (image, row, *steps, channel))
 
 
 def taps(geometry: kr.Geometry) -> Iterator[tuple[Any, ...]]:
