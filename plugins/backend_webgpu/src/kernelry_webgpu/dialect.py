@@ -7,12 +7,6 @@ import kernelry_portable as kp
 _SCALARS = {"int32": "i32", "uint32": "u32", "float16": "f16", "float32": "f32"}
 _TYPES = _SCALARS | {f"{dtype}x4": f"vec4<{name}>" for dtype, name in _SCALARS.items()}
 
-_COMPONENT = "{memory}[{index} >> 2u][{index} & 3]"
-# Metal and Direct3D may write a whole vector to change one component, which races.
-_COMPONENT_STORES = {
-    # No "store.vector": WGSL lets a store to one component rewrite all four, which races.
-}
-
 _TEMPLATES = {
     "literal.int32": "{0}i",
     # As a constant expression, a NaN or an infinity is an error.
@@ -44,7 +38,8 @@ _TEMPLATES = {
     "vector": "{vector}({0}, {1}, {2}, {3})",
     "load.float16": "f32({memory}[{index}])",
     "store.float16": "{memory}[{index}] = f16({0});",
-    "load.vector": "{type}(" + _COMPONENT + ")",
+    "load.vector": "{type}({memory}[{index} >> 2u][{index} & 3])",
+    # No "store.vector": WGSL lets a store to one component rewrite all four, which races.
     "load4": "{memory}[{index}]",
     "load4.float16": "vec4<f32>({memory}[{index}])",
     "store4": "{memory}[{index}] = {0};",
@@ -117,9 +112,4 @@ WGSL = kp.C99.extended(
 
 def dialect_for(backend: Any) -> kp.Dialect:
     """Return the dialect for a backend's device."""
-    is_vulkan = backend.device.adapter.info["backend_type"] == "Vulkan"
-    return WGSL.extended(
-        "webgpu",
-        templates=_COMPONENT_STORES if is_vulkan else {},
-        has_half="float16" in backend.features,
-    )
+    return WGSL.extended("webgpu", has_half="float16" in backend.features)

@@ -10,6 +10,7 @@ from kernelry_portable.fusion.grouping import Grouping, Kernel
 from kernelry_portable.language import integers
 from kernelry_portable.language.builder import current
 from kernelry_portable.language.groups import Group
+from kernelry_portable.language.indexing import ceil_div
 from kernelry_portable.language.ir import LANES, Memory, Node
 from kernelry_portable.language.logic import where
 from kernelry_portable.language.memory import Input, Output, quad_of
@@ -170,7 +171,7 @@ def _for_each_lane(
     index: Value, mask: Value | None, size: int, action: Callable[[Value, int], Any]
 ) -> list[Any]:
     """Apply `action` at four neighbours, with the loads that it makes merged where they line up."""
-    first = _in_range(quad_of(index), mask, -(-size // LANES)) * LANES
+    first = _in_range(quad_of(index), mask, ceil_div(size, LANES)) * LANES
     builder = current()
     outer, builder.vectorize = builder.vectorize, True
     # The last vector of a tensor may reach past its end, where no body may be evaluated.

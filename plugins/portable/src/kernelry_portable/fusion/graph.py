@@ -10,6 +10,7 @@ from typing import Any
 import kernelry as kr
 from kernelry_portable.fusion.profiles import Profile, profile
 from kernelry_portable.kernel_function import PortableKernel
+from kernelry_portable.language.indexing import ceil_div
 from kernelry_portable.language.ir import INT32
 from kernelry_portable.planning.passes import Array, Pass, Slot, Target, map_arguments
 from kernelry_portable.planning.plan import copy_element
@@ -105,7 +106,7 @@ class _Reader:
         slots = [*inputs, *outputs]
         if hasattr(kernel, "plan"):
             launches: Launches = kernel.plan(call)
-            slots += [Slot(INT32, -(-nbytes // 4)) for nbytes in launches.scratch_bytes]
+            slots += [Slot(INT32, ceil_div(nbytes, 4)) for nbytes in launches.scratch_bytes]
             tasks = [
                 Task(launch, [slots[each] if isinstance(each, int) else each for each in buffers])
                 for launch, buffers in launches.steps
@@ -165,6 +166,6 @@ def _run_unplanned(backend: ShaderBackend, step: kr.Step, *buffers: Buffer) -> N
     results = returned if step.call.several else [returned]
     for result, place, meta in zip(results, planned, step.call.outputs, strict=True):
         if meta.size:
-            backend.copy_words(result, place, -(-backend.stored_bytes(meta) // 4))
+            backend.copy_words(result, place, ceil_div(backend.stored_bytes(meta), 4))
     for result in set(results).difference(inputs):
         backend.release(result)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from kernelry_portable.fusion.graph import Graph, Stage
 from kernelry_portable.fusion.profiles import Profile
+from kernelry_portable.language.indexing import ceil_div
 from kernelry_portable.planning.passes import Slot, Target
 
 # In instructions: what storing an element and loading it again costs, and what a launch costs.
@@ -196,7 +197,7 @@ class Grouping:
 
     def _fits(self, bound: Iterable[Slot], written: Iterable[Slot]) -> bool:
         def windows(slots: Iterable[Slot]) -> int:
-            return sum(-(-slot.size // self._target.window(slot.dtype)) for slot in slots)
+            return sum(ceil_div(slot.size, self._target.window(slot.dtype)) for slot in slots)
 
         limits = self._target.limits
         return windows(bound) <= limits.bindings and windows(written) <= limits.outputs

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from kernelry_portable.language import integers
 from kernelry_portable.language.builder import author_location, current, mistake
+from kernelry_portable.language.indexing import ceil_div
 from kernelry_portable.language.ir import BOOL, INT32, Node
 from kernelry_portable.language.values import Operand, Value, as_node, value
 
@@ -110,7 +111,7 @@ def loop(
         span = min(span, limit * step)
     elif span >= _UNBOUNDED:
         raise mistake("the bounds of this kp.range come from data; give the most trips as limit=")
-    trips = max(0, -(-int(span) // int(step)))
+    trips = max(0, ceil_div(int(span), int(step)))
     node = builder.append("loop", INT32, first, last, stride, detail=trips)
     node.location, node.unrolled = author_location(), unroll
     if unroll and any(bound.op != "constant" for bound in node.args):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import kernelry as kr
+from kernelry_portable.language.indexing import ceil_div
 from kernelry_portable.language.ir import LANES, Program, count_trips
 from kernelry_portable.language.logic import where
 from kernelry_portable.language.marks import dynamic
@@ -59,7 +60,7 @@ def excess(program: Program, target: Target) -> str | None:
         "outputs": (sum(memory.role == "output" for memory in program.buffers), limits.outputs),
         "scalars": (len(program.arguments) + 1, limits.scalars),
         "bytes of shared memory": (
-            sum(-(-memory.size // LANES) * 16 for memory in program.shared),
+            sum(ceil_div(memory.size, LANES) * 16 for memory in program.shared),
             limits.shared_bytes,
         ),
         "loop trips a thread": (count_trips(program.body.nodes), limits.loop_budget),
@@ -149,7 +150,7 @@ def _pack_inputs(
         while surplus > 0:
             count = min(limits.bindings - 1, surplus + 1)
             batch, waiting = waiting[:count], waiting[count:]
-            padded = (-(-slot.size // LANES) * LANES for slot in batch)
+            padded = (ceil_div(slot.size, LANES) * LANES for slot in batch)
             *offsets, total = itertools.accumulate(padded, initial=0)
             if len(batch) < 2 or total > tracer.target.window(dtype):
                 break

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelry_portable.language.indexing import ceil_div
 from kernelry_portable.language.ir import INT32, Memory, Node, count_trips
 from kernelry_portable.planning.lowering import Lowered
 from kernelry_portable.planning.passes import Slot, Target
@@ -64,9 +65,9 @@ def print_launch(lowered: Lowered, dialect: Dialect, limits: Limits) -> Printed:
     if limits.workgroups:
         preferred = _LOOPING_MAP_GROUP if count_trips(program.body.nodes) else _MAP_GROUP
         group_size = program.threads or min(preferred, limits.group_size, limits.group_shape[0])
-        groups = program.count if program.threads else -(-program.count // group_size)
-        rows = -(-groups // limits.groups[0])
-        grid = (-(-groups // rows), rows)
+        groups = program.count if program.threads else ceil_div(program.count, group_size)
+        rows = ceil_div(groups, limits.groups[0])
+        grid = (ceil_div(groups, rows), rows)
         is_exact = rows == 1 and program.threads is not None
     count = None if is_exact else Node("argument", INT32, detail=program.count)
     listing = render(program, dialect, group_size, count)
@@ -96,7 +97,7 @@ def _byte_range(memory: Memory, target: Target) -> ByteRange | None:
     if memory.size == slot.size:
         return None
     itemsize = target.itemsize(slot.dtype)
-    return ByteRange(first * itemsize, -(-memory.size * itemsize // 16) * 16)
+    return ByteRange(first * itemsize, ceil_div(memory.size * itemsize, 16) * 16)
 
 
 def place_slots(

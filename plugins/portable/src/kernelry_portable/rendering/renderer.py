@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import kernelry as kr
+from kernelry_portable.language.indexing import ceil_div
 from kernelry_portable.language.integers import LOWEST, may_wrap
 from kernelry_portable.language.ir import (
     ATOMICS,
@@ -98,7 +99,7 @@ class _Printer:
                     f"{prefix}{position}",
                     self.dialect.element(memory.dtype, memory.word),
                     self._layout(ops),
-                    -(-memory.size // LANES) * LANES if memory.role == "shared" else 0,
+                    ceil_div(memory.size, LANES) * LANES if memory.role == "shared" else 0,
                     bool(ops & READS),
                     bool(ops & WRITES),
                 )

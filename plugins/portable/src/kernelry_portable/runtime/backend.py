@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 import kernelry as kr
+from kernelry_portable.language.indexing import ceil_div
 from kernelry_portable.runtime.devices import Device, DeviceKind
 from kernelry_portable.runtime.interface import Buffer, Launch, Limits, Program, Shader, Step
 from kernelry_portable.runtime.pool import BufferPool
@@ -280,7 +281,7 @@ class ShaderBackend(kr.Backend):
         return buffer
 
     def _stored_words(self, meta: kr.Meta) -> int:
-        return -(-self.stored_bytes(meta) // 4)
+        return ceil_div(self.stored_bytes(meta), 4)
 
     def _filled(self, nbytes: int, fill: Callable[[Buffer], None]) -> Buffer:
         buffer = self.allocate(nbytes)

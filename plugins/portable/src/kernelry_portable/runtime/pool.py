@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 import kernelry as kr
+from kernelry_portable.language.indexing import ceil_div
 from kernelry_portable.runtime.interface import Buffer
 
 # Kernels may load and store whole vectors of four words at the end of a tensor.
@@ -20,7 +21,7 @@ def size_class(nbytes: int) -> int:
     (16, 112, 1024, 1152)
     """
     step = max(_PADDING, 1 << max(nbytes.bit_length() - 4, 0))
-    return max(_PADDING, -(-nbytes // step) * step)
+    return max(_PADDING, ceil_div(nbytes, step) * step)
 
 
 class BufferPool:
