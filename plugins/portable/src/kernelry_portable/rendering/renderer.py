@@ -229,7 +229,9 @@ class _Printer:
             self.unroll(node)
             return
         name = self.texts[node] = self.new_name()
-        self.line(self.spell(("loop",), *map(self.take, node.args), name=name))
+        waits = any(inner.op == "barrier" for inner in node.bodies[0].walk())
+        keys = ("loop.with_barrier", "loop") if waits else ("loop",)
+        self.line(self.spell(keys, *map(self.take, node.args), name=name))
         self.block(node.bodies[0])
         self.line("}")
 
