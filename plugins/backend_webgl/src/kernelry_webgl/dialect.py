@@ -105,7 +105,10 @@ COMPUTE = _GLSL.extended(
         "load4": "{memory}[{index}]",
         "store4": "{memory}[{index}] = {0};",
         "load.vector": _COMPONENT,
-        # No "store.vector": NVIDIA stores one component by rewriting all four, which races.
+        # No "store.vector": a driver may store one component by rewriting all four, which races.
+        # In a loop, NVIDIA's driver 580 reads stale values from shared memory at a constant index,
+        # whatever the barriers. This adds a zero that its compiler cannot see through.
+        "constant_shared_index": "{0} + int(gl_WorkGroupID.z)",
         "load.atomic.float32": "uintBitsToFloat({memory}[{index}])",
         "store.atomic.float32": "{memory}[{index}] = floatBitsToUint({0});",
         "atomic_add": "{type} {name} = atomicAdd({memory}[{index}], {0});",

@@ -229,9 +229,7 @@ class _Printer:
             self.unroll(node)
             return
         name = self.texts[node] = self.new_name()
-        waits = any(inner.op == "barrier" for inner in node.bodies[0].walk())
-        keys = ("loop.with_barrier", "loop") if waits else ("loop",)
-        self.line(self.spell(keys, *map(self.take, node.args), name=name))
+        self.line(self.spell(("loop",), *map(self.take, node.args), name=name))
         self.block(node.bodies[0])
         self.line("}")
 
@@ -281,6 +279,10 @@ class _Printer:
         )
 
     def fetch(self, op: str, memory: Memory, index: str, mask: str | None) -> str:
+        # A dialect may hide from its compiler that an index into shared memory is constant.
+        is_constant = memory.role == "shared" and not any(map(str.isalpha, index))
+        if is_constant and "constant_shared_index" in self.dialect.templates:
+            index = self.spell(("constant_shared_index",), index)
         if mask is None:
             return self.access(op, memory, index)
         index = self.spell(("masked_index",), index=index, mask=mask)
