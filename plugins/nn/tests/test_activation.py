@@ -7,7 +7,7 @@ import kernelry as kr
 import kernelry_nn as nn
 
 
-@pytest.mark.parametrize("approximate", [True])
+@pytest.mark.parametrize("approximate", [True, False])
 def test_gelu_and_its_slope_reach_their_limits(backend, approximate):
     x = kr.asarray([-np.inf, -50, 50, np.inf, np.nan])
     y, pullback = kr.vjp(lambda x: nn.gelu(x, approximate=approximate), x)

@@ -11,9 +11,7 @@ import kernelry as kr
 from kernelry.dtypes import kind_of
 from kernelry_cpu.kernels.precision import Array, widen
 from kernelry_cpu.kernels.rows import LARGE, combine_rows, relu, repeats_along
-
-_SELU_SCALE = 1.0507009873554805
-_SELU_ALPHA = 1.6732632423543772
+from kernelry_standard import SELU_ALPHA, SELU_SCALE
 
 # erf(x) = tanh(x * P(x * x)) on [-4, 4], within a relative 1e-7. Highest power first.
 _ERF_POLYNOMIAL = (
@@ -34,7 +32,8 @@ def _erf(x: Array) -> Array:
     x = np.clip(x, -4, 4)
     squared = x * x
     polynomial = functools.reduce(lambda total, term: total * squared + term, _ERF_POLYNOMIAL)
-    return np.asarray(np.tanh(x * polynomial))
+    # From 4 on erf rounds to 1, of which NumPy's tanh stops one step short.
+    return np.where(squared == 16, np.sign(x), np.tanh(x * polynomial))
 
 
 def _elu(x: Array) -> Array:
@@ -143,7 +142,7 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "Round": np.round,
     "Rsqrt": lambda x: 1 / np.sqrt(x),
     "Select": _select,
-    "Selu": lambda x: _SELU_SCALE * np.where(x > 0, x, _SELU_ALPHA * np.expm1(x)),
+    "Selu": lambda x: SELU_SCALE * np.where(x > 0, x, SELU_ALPHA * np.expm1(x)),
     "Sigmoid": _sigmoid,
     "SigmoidGrad": lambda dy, y: dy * y * (1 - y),
     "Softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),

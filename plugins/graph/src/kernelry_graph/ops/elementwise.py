@@ -18,8 +18,7 @@ from kernelry_graph.ops.base import (
     require,
     run,
 )
-
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+from kernelry_standard import SELU_ALPHA, SELU_SCALE
 
 # A signature -> the op types that are one kernel call, as "Type" or "Type=Kernel".
 _DIRECT = {
@@ -84,7 +83,7 @@ _FORMULAS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "ReluGrad": lambda dy, x: kr.where(x > 0, dy, 0),
     "Relu6Grad": lambda dy, x: kr.where((x > 0) & (x < 6), dy, 0),
     "EluGrad": direct("EluGrad"),
-    "SeluGrad": lambda dy, y: dy * kr.where(y < 0, y + _SELU_SCALE * _SELU_ALPHA, _SELU_SCALE),
+    "SeluGrad": lambda dy, y: dy * kr.where(y < 0, y + SELU_SCALE * SELU_ALPHA, SELU_SCALE),
     "SoftplusGrad": lambda dy, x: dy * kr.sigmoid(x),
     "SoftsignGrad": lambda dy, x: dy / kr.square(1 + kr.abs(x)),
     "SigmoidGrad": lambda y, dy: run("SigmoidGrad", dy, y),
