@@ -85,7 +85,11 @@ def main() -> None:
     page = DOCS / "performance.md"
     before, _, rest = page.read_text("utf-8").partition(START)
     page.write_text(before + START + table(rows) + END + rest.partition(END)[2], "utf-8")
-    draw(rows, report["devices"]["opencl"], DOCS / "performance.png")
+    draw(
+        [row for row in rows if "opencl" in row["backends"]],
+        report["devices"]["opencl"],
+        DOCS / "performance.png",
+    )
 
 
 if __name__ == "__main__":
