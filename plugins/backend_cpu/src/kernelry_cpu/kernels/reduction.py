@@ -9,7 +9,7 @@ from kernelry_cpu.kernels.precision import Array, running_dtype, working_dtype
 
 _FEWEST_ROWS = 128
 _LONGEST_ROW = 1024
-_ROWS_AT_ONCE = 1024  # BLAS adds them in float32, so a long run would lose accuracy.
+_ROWS_AT_ONCE = 32  # BLAS adds them in float32, so a long run would lose accuracy.
 
 _UFUNCS: dict[str, np.ufunc] = {
     "All": np.logical_and,
@@ -43,11 +43,12 @@ def _suits_blas(x: Array, axes: tuple[int, ...]) -> bool:
 def _sum_rows(x: Array, axes: tuple[int, ...], dtype: kr.DType) -> Array:
     outer, width = math.prod(x.shape[: min(axes)]), math.prod(x.shape[max(axes) + 1 :])
     rows = x.reshape(outer, -1, width)
-    result = np.zeros((outer, width), dtype)
-    for start in range(0, rows.shape[1], _ROWS_AT_ONCE):
-        part = rows[:, start : start + _ROWS_AT_ONCE]
-        result += np.ones(part.shape[1], x.dtype) @ part
-    return result
+    whole = rows.shape[1] - rows.shape[1] % _ROWS_AT_ONCE
+    partial = np.ones(_ROWS_AT_ONCE, x.dtype) @ rows[:, :whole].reshape(outer, _ROWS_AT_ONCE, -1)
+    result = np.add.reduce(partial.reshape(outer, -1, width), 1, dtype)
+    if whole < rows.shape[1]:
+        result += np.add.reduce(rows[:, whole:], 1, dtype)
+    return np.asarray(result)
 
 
 @kr.kernel("Sum", "cpu")
