@@ -1,5 +1,6 @@
 """Running a function on stand-ins for tensors, to learn which kernels it calls."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,7 +23,9 @@ class UnknownShapeError(RecordingError):
 
 
 class _StandIn(NamedTuple):
-    recorder: "Recorder"
+    """The reference is weak, or a recorder and its variables would live until a collection."""
+
+    recorder: "weakref.ref[Recorder]"
     value: int
 
 
@@ -76,7 +79,7 @@ class Recorder:
         """The value that a tensor stands for; a real tensor is captured as a constant."""
         tensor = tensor._current()
         storage = tensor._storage
-        if isinstance(storage.buffer, _StandIn) and storage.buffer.recorder is self:
+        if isinstance(storage.buffer, _StandIn) and storage.buffer.recorder() is self:
             return storage.buffer.value
         if tensor.disposed or tensor._is_stand_in():
             storage.read(tensor._meta)  # Raises, with the reason.
@@ -121,7 +124,7 @@ class Recorder:
 
     def _tensor(self, value: int, token: object) -> Tensor:
         meta = self.metas[value]
-        return Tensor(meta, Storage(None, _StandIn(self, value), meta), token)
+        return Tensor(meta, Storage(None, _StandIn(weakref.ref(self), value), meta), token)
 
 
 def trace(function: Callable[..., Any], metas: Sequence[Meta]) -> Record:
