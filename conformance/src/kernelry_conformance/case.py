@@ -77,7 +77,7 @@ class Case:
 
     With `outputs` None the call must be refused, unless a backend is named as the `oracle`,
     whose result or refusal is then the one expected. An `erratum` says why a recorded case's
-    outputs are not those in its file.
+    outputs are not those in its file. With `jit`, the call and its gradients run under `kr.jit`.
     """
 
     kernel: str
@@ -88,6 +88,7 @@ class Case:
     gradients: Gradients | None = None
     oracle: str | None = None
     erratum: str = ""
+    jit: bool = False
 
     @property
     def metas(self) -> Inputs[kr.Meta]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import traceback
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -95,6 +96,14 @@ def _run(case: Case, tensors: Inputs[kr.Tensor]) -> tuple[kr.Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
+def _execute(case: Case, function: Callable[..., Any], *tensors: Any) -> Any:
+    """Call `function`, under `kr.jit` if the case asks for that."""
+    if not case.jit:
+        return function(*tensors)
+    with warnings.catch_warnings(action="ignore", category=kr.RecordingWarning):
+        return kr.jit(function)(*tensors)
+
+
 def _resolve(case: Case) -> tuple[Status, str]:
     with kr.fallback("allow"):
         explanation = kr.explain(case.kernel, case.metas.tree, case.attrs)
@@ -116,7 +125,7 @@ def _check_refusal(case: Case) -> None:
 def _check_outputs(backend: kr.Backend, case: Case, expected: Sequence[Array]) -> None:
     tensors = _upload(case.inputs)
     _poison_recent_memory(backend, expected)
-    outputs = _run(case, tensors)
+    outputs = _execute(case, lambda tree: _run(case, Inputs(tree)), tensors.tree)
     if len(outputs) != len(expected):
         raise MismatchError(f"got {len(outputs)} outputs, expected {len(expected)}")
     for place, (output, array) in enumerate(zip(outputs, expected, strict=True)):
@@ -156,13 +165,17 @@ def _check_gradients(case: Case, gradients: Gradients) -> None:
         _, pullback = kr.vjp(forward, *primals_and_dy[: len(labels)])
         return tuple(pullback(primals_and_dy[len(labels) :]))
 
+    def second_backward(directions: tuple[kr.Tensor, ...], *primals_and_dy: kr.Tensor) -> Any:
+        _, pullback = kr.vjp(backward, *primals_and_dy)
+        return pullback(directions)
+
     arguments = [tensors.leaves()[label] for label in labels]
     arguments += [kr.asarray(gradients.dy[place].copy()) for place in places]
     expected = {f"the gradient of {label}": gradients.first[label] for label in labels}
-    _compare_each(backward(*arguments), expected, gradients.tolerances)
+    _compare_each(_execute(case, backward, *arguments), expected, gradients.tolerances)
     if gradients.directions:
-        _, pullback = kr.vjp(backward, *arguments)
-        second = pullback(tuple(kr.asarray(gradients.directions[label]) for label in labels))
+        directions = tuple(kr.asarray(gradients.directions[label]) for label in labels)
+        second = _execute(case, second_backward, directions, *arguments)
         expected = {f"the second gradient of {label}": gradients.second[label] for label in labels}
         for place in places:
             expected[f"the second gradient, for dy {place},"] = gradients.second_dy[place]

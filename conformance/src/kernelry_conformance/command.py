@@ -28,6 +28,9 @@ def conform(
     quick: Annotated[
         bool, typer.Option("--quick", help="A few cases a kernel, with first gradients.")
     ] = False,
+    jit: Annotated[
+        bool, typer.Option("--jit", help="Run the cases under kr.jit, specialised and fused.")
+    ] = False,
     fuzz: Annotated[
         int, typer.Option(metavar="N", help="Check N random calls of each kernel against cpu.")
     ] = 0,
@@ -72,6 +75,7 @@ def conform(
         cases=cases,
         case=case,
         quick=quick,
+        jit=jit,
         fuzz=fuzz,
         seed=seed,
         options=parse_options(option or []),

@@ -19,7 +19,8 @@ def render_page(report: Report) -> str:
     template = files("kernelry_conformance").joinpath("page.html").read_text(encoding="utf-8")
     return Template(template).substitute(
         verdict="passed" if report.passed else "failed",
-        run=f"{'Quick run' if report.quick else 'Run'} with seed {report.seed}",
+        run=f"{'Quick run' if report.quick else 'Run'} with seed {report.seed}"
+        + (", under jit" if report.jit else ""),
         cards="\n".join(map(_card, backends)),
         statuses="".join(f"<option>{status}</option>" for status in STATUSES),
         headings="".join(f'<th scope="col">{escape(each.name)}</th>' for each in backends),

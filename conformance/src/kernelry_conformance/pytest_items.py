@@ -34,6 +34,7 @@ class BackendTests(pytest.Collector):
                 kernels=option("kernelry_kernel"),
                 cases=option("kernelry_cases"),
                 quick=option("kernelry_quick"),
+                jit=option("kernelry_jit"),
                 seed=option("kernelry_seed"),
                 options=parse_options(option("kernelry_option")),
                 known_failures=option("kernelry_known_failure"),

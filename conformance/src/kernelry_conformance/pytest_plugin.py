@@ -27,6 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         )
     group.addoption("--kernelry-cases", metavar="PATH", help="run recorded cases, not the kit's")
     group.addoption("--kernelry-quick", action="store_true", help="run a few cases a kernel")
+    group.addoption("--kernelry-jit", action="store_true", help="run the cases under kr.jit")
     group.addoption("--kernelry-seed", type=int, default=0, metavar="N", help="seed of the inputs")
     group.addoption(
         "--kernelry-no-fallback",

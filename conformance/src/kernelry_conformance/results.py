@@ -127,6 +127,7 @@ class Report:
     seed: int
     quick: bool
     without_cases: list[str] = field(default_factory=list)
+    jit: bool = False
 
     @property
     def passed(self) -> bool:

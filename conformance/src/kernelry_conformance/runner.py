@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import kernelry as kr
@@ -57,7 +58,8 @@ def empty_report(plan: Plan, backends: Sequence[str]) -> Report:
             "`kernelry doctor` shows the plugins that were found"
         )
     results = {name: BackendResult(name, error=_INTERRUPTED) for name in backends}
-    return Report(results, plan.settings.seed, plan.settings.quick, plan.without_cases)
+    settings = plan.settings
+    return Report(results, settings.seed, settings.quick, plan.without_cases, settings.jit)
 
 
 def run_plan(plan: Plan, report: Report, progress: Progress | None = None) -> None:
@@ -176,7 +178,7 @@ class Runner:
         for planned in filter(self._applies, self._plan.kernels[result.name]):
             case, lost = None, False
             try:
-                case = planned.make()
+                case = replace(planned.make(), jit=settings.jit)
                 _note_tolerances(result, case)
                 if case.erratum:
                     result.errata[planned.name] = case.erratum

@@ -22,6 +22,7 @@ class Settings:
         kernels: The kernels, or checks of the backend, to run; by default all.
         cases: A file or folder of recorded cases, to run in place of the kit's own.
         case: The one case to run, by the name that a failure gives it.
+        jit: Whether the cases run under `kr.jit`, which specialises and fuses their kernels.
         fuzz: How many random calls of each kernel to check against cpu, in place of its cases.
         options: For the backend's factory.
         known_failures: Kernels that are declared to fail. One that passes fails the run.
@@ -34,6 +35,7 @@ class Settings:
     cases: Path | str | None = None
     case: str | None = None
     quick: bool = False
+    jit: bool = False
     fuzz: int = 0
     seed: int = 0
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -56,6 +58,8 @@ class Settings:
         if case is not None:
             words += ["--case", case]
         words += ["--seed", str(self.seed)] if self.cases is None else ["--cases", str(self.cases)]
+        if self.jit:
+            words.append("--jit")
         if self.fuzz:
             words += ["--fuzz", str(self.fuzz)]
         for key, value in self.options.items():
