@@ -1,9 +1,11 @@
+import sys
+
 import moderngl
 import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry_webgl.context import open_context
+from kernelry_webgl.context import list_devices, open_context
 
 pytestmark = pytest.mark.parametrize("gpu_backend", ["opengl", "webgl"], indirect=True)
 
@@ -32,3 +34,33 @@ def test_an_error_that_gl_keeps_quiet_about_is_raised(gpu_backend):
     with pytest.raises(kr.BackendError, match="GL_INVALID_ENUM"), backend.current() as gl:
         gl.enable_direct(0xDEAD)
     assert kr.asarray([1.0]).numpy().tolist() == [1]
+
+
+def test_a_released_object_is_refused_and_the_device_goes_on(gpu_backend):
+    backend, x = kr.find_backend(gpu_backend), kr.asarray([1.0])
+    with backend.current() as gl:
+        gone = (
+            gl.buffer(reserve=4) if gpu_backend == "opengl" else gl.texture((1, 1), 1, dtype="u4")
+        )
+        gone.release()
+    with pytest.raises(kr.InvalidArgumentError, match="wraps a live"):
+        backend.wrap(gone, kr.Meta((1,), kr.float32))
+    assert x.numpy().tolist() == [1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="keeps to EGL the Linux way")
+def test_a_context_that_is_too_old_does_not_stay_current(gpu_backend, monkeypatch):
+    own, _, _ = open_context(330, None)
+    monkeypatch.setenv("GLCONTEXT_GLVERSION", "330")  # As on macOS, the request is not the result.
+    monkeypatch.setenv("GLCONTEXT_LINUX_LIBX11", "absent")
+    with own.current():
+        buffer = own.gl.buffer(b"mine")
+        with pytest.raises(kr.BackendError, match=r"no OpenGL 9\.9 context"):
+            open_context(990, None)
+        assert buffer.read() == b"mine"
+    own.close()
+
+
+def test_a_device_that_glcontext_is_held_to_is_listed_once(gpu_backend, monkeypatch):
+    monkeypatch.setenv("GLCONTEXT_DEVICE_INDEX", "0")
+    assert len(list_devices.__wrapped__(330, until_discrete=False)) == 1

@@ -152,6 +152,10 @@ class GLBackend(kp.ShaderBackend):
             created.release()
             raise
 
+    def owns(self, native: moderngl.Buffer | moderngl.Texture) -> bool:
+        """Say whether an object belongs to this context and has not been released."""
+        return native.ctx is self.gl and not isinstance(native.mglo, moderngl.InvalidObject)
+
     def write(self, buffer: kp.Buffer, data: Words) -> None:
         if data.nbytes <= _QUEUED_WRITE_BYTES:
             self.deferred("", self.write_now)(buffer, data.copy())

@@ -92,7 +92,10 @@ class OpenGLBackend(GLBackend):
         if self._staging is None or self._staging.size < needed:
             if self._staging is not None:
                 self._staging.release()
-            self._staging = self.gl.buffer(reserve=1 << (needed - 1).bit_length(), dynamic=True)
+                self._staging = None
+            larger = self.gl.buffer(reserve=1 << (needed - 1).bit_length(), dynamic=True)
+            self.check_allocation(larger)
+            self._staging = larger
         target = data.view(np.uint8)
         for offset in range(0, data.nbytes, _STAGING_BYTES):
             part = target[offset : offset + _STAGING_BYTES]
@@ -109,9 +112,9 @@ class OpenGLBackend(GLBackend):
         self.gl.copy_buffer(target, source, nbytes, read_offset=source_offset)
 
     def borrow(self, native: Any) -> kp.Buffer:
-        if not isinstance(native, moderngl.Buffer) or native.ctx is not self.gl:
+        if not isinstance(native, moderngl.Buffer) or not self.owns(native):
             raise kr.InvalidArgumentError(
-                f"opengl wraps a moderngl.Buffer of the backend's `gl`, not {native!r}"
+                f"opengl wraps a live moderngl.Buffer of the backend's `gl`, not {native!r}"
             )
         return kp.Buffer(native, native.size)
 

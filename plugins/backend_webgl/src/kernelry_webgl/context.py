@@ -3,15 +3,16 @@
 import contextlib
 import ctypes
 import functools
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import moderngl
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_webgl.window_systems import State, desktop, egl
+from kernelry_webgl.window_systems import State, desktop, egl, installed, vacated
 
 _EMULATED = ("llvmpipe", "softpipe", "swiftshader", "software", "basic render", "gdi generic")
 _DISCRETE = ("nvidia", "geforce", "quadro", "radeon rx", "radeon pro", "arc(tm) a", "arc(tm) b")
@@ -31,16 +32,17 @@ class Context:
         if egl_device is not None:
             settings = {"backend": "egl", "device_index": egl_device, **_egl_paths()}
         self._system = system = desktop() if egl_device is None else egl()
-        previous = system.state()
+        self._other_systems = [other for other in installed() if other is not system]
         # moderngl would hand the newest context to a user's own `get_context()`.
         store: Any = moderngl._store  # type: ignore[attr-defined]
         users_default = store.default_context
-        self.gl: Any = moderngl.create_context(version, standalone=True, **settings)
-        store.default_context = users_default
-        self._state = system.state()
-        self.renderer: str = self.gl.info["GL_RENDERER"]
-        self.gl.clear_errors()  # `info` asks for names that older versions lack.
-        self._restore(previous)
+        # A new context becomes current even if it is then refused, as one that is too old is.
+        with vacated():
+            self.gl: Any = moderngl.create_context(version, standalone=True, **settings)
+            store.default_context = users_default
+            self._state = system.state()
+            self.renderer: str = self.gl.info["GL_RENDERER"]
+            self.gl.clear_errors()  # `info` asks for names that older versions lack.
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -51,11 +53,17 @@ class Context:
         if previous == self._state:
             yield
             return
+        for other in self._other_systems:
+            if other.context():
+                with vacated(), self.current():
+                    yield
+                return
         self._system.make_current(*self._state)
         if self._system.context() != self._state[-1]:
             raise kr.BackendError(
-                f"the GL context on {self.renderer} cannot be made current: the device is lost, "
-                "or this thread has a context of another window system"
+                f"the GL context on {self.renderer} cannot be made current: the device is lost or, "
+                "on Windows, the thread that started it has ended; start it anew with "
+                "kr.close_backend"
             )
         try:
             yield
@@ -82,14 +90,15 @@ class Context:
         message = f"OpenGL failed to {action}: {error}"
         if error == "GL_OUT_OF_MEMORY":
             raise kr.OutOfMemoryError(message)
-        if not error.startswith("GL_INVALID"):  # moderngl has no name for GL_CONTEXT_LOST.
+        if not error.startswith("GL_INVALID"):  # moderngl 5.12 has no name for GL_CONTEXT_LOST.
             message += "; if the device is lost, start it anew with kr.close_backend"
         raise kr.BackendError(message)
 
     def close(self) -> None:
         """Destroy the context and every object in it."""
         self._state = ()
-        self.gl.release()
+        with vacated():  # Except on EGL, this unbinds whichever context is current.
+            self.gl.release()
 
 
 def open_context(version: int, wanted: int | str | None) -> tuple[Context, list[kp.Device], int]:
@@ -117,7 +126,7 @@ def list_devices(version: int, *, until_discrete: bool) -> dict[int | None, kp.D
         devices[source] = device = kp.Device(context.renderer, _kind(context.renderer))
         return not (until_discrete and device.kind is kp.DeviceKind.DISCRETE)
 
-    for index in range(0 if sys.platform in ("darwin", "win32") else _MOST_DEVICES):
+    for index in _egl_devices():
         if not add(index):
             break
     if not devices:
@@ -127,6 +136,13 @@ def list_devices(version: int, *, until_discrete: bool) -> dict[int | None, kp.D
         number = f"{version // 100}.{version // 10 % 10}"
         raise kr.BackendError(f"no OpenGL {number} context can be made ({causes})")
     return devices
+
+
+def _egl_devices() -> Iterable[int]:
+    if sys.platform in ("darwin", "win32"):
+        return ()
+    # With this set, glcontext opens the same device whichever it is asked for.
+    return range(1 if os.environ.get("GLCONTEXT_DEVICE_INDEX") else _MOST_DEVICES)
 
 
 def _kind(renderer: str) -> kp.DeviceKind:

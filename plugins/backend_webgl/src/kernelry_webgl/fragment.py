@@ -152,13 +152,13 @@ class WebGLBackend(GLBackend):
         width = self.limits.texture_width
         if not (
             isinstance(native, moderngl.Texture)
-            and native.ctx is self.gl
+            and self.owns(native)
             and (native.components, native.dtype) == (1, "u4")
             and native.size == self.extent(native.width * native.height)
         ):
             raise kr.InvalidArgumentError(
-                "webgl wraps a moderngl.Texture of the backend's `gl` with one 'u4' component and "
-                f"rows of {width} texels (or one shorter row), not {native!r}"
+                "webgl wraps a live moderngl.Texture of the backend's `gl` with one 'u4' component "
+                f"and rows of {width} texels (or one shorter row), not {native!r}"
             )
         with self.current("wrap a texture"):
             native.filter = (moderngl.NEAREST, moderngl.NEAREST)

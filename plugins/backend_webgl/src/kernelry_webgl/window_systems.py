@@ -4,10 +4,11 @@ moderngl's `with context:` does not nest, says nothing when it fails, and on EGL
 current, after which a user's own GL calls vanish.
 """
 
+import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 State = tuple[int | None, ...]
@@ -77,3 +78,32 @@ def desktop() -> WindowSystem:
         return WindowSystem(framework, "CGLSetCurrentContext", [("CGLGetCurrentContext",)])
     getters = [("glXGetCurrentDisplay",), ("glXGetCurrentDrawable",), ("glXGetCurrentContext",)]
     return WindowSystem(ctypes.CDLL("libGL.so.1"), "glXMakeCurrent", getters, has_display=True)
+
+
+@functools.cache
+def installed() -> tuple[WindowSystem, ...]:
+    """Return the window systems here. On Linux, EGL and GLX refuse a thread that the other has."""
+    systems = []
+    for load in (desktop,) if sys.platform in ("darwin", "win32") else (egl, desktop):
+        with contextlib.suppress(OSError):
+            systems.append(load())
+    return tuple(systems)
+
+
+@contextlib.contextmanager
+def vacated() -> Iterator[None]:
+    """Leave the thread without a context, and afterwards give it back the one that it had."""
+    held = _give_up_contexts()
+    try:
+        yield
+    finally:
+        _give_up_contexts()
+        for system, state in held:
+            system.make_current(*state)
+
+
+def _give_up_contexts() -> list[tuple[WindowSystem, State]]:
+    held = [(system, system.state()) for system in installed() if system.context()]
+    for system, state in held:
+        system.make_current(*system.without_context(state))
+    return held
