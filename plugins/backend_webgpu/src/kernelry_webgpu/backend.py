@@ -13,6 +13,7 @@ from kernelry_webgpu.commands import CommandBatch
 from kernelry_webgpu.dialect import dialect_for
 from kernelry_webgpu.driver import (
     address,
+    is_submittable,
     list_adapters,
     owner,
     release_device,
@@ -37,6 +38,9 @@ _MINIMUM_LIMITS = {
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 # A write passes through host memory that is held until the device has taken it.
 _WRITE_BYTES = 64 << 20
+# Metal lowers the device's limit for a shader that needs many registers, and silently skips a
+# launch of larger groups. This is the size that WebGPU promises everywhere.
+_METAL_GROUP_SIZE = 256
 
 
 class WebGPUBackend(kp.ShaderBackend):
@@ -72,10 +76,13 @@ class WebGPUBackend(kp.ShaderBackend):
         )
         self.batch = CommandBatch(self.device, self)
         self._written_bytes = 0
+        found = _read_limits(self.device.limits, listing[index])
+        if adapter.info["backend_type"] == "Metal":
+            found = found.held_to(group_size=_METAL_GROUP_SIZE)
         super().__init__(
             listing,
             index,
-            limits=_read_limits(self.device.limits, listing[index]),
+            limits=found,
             features=[ours for theirs, ours in _FEATURES.items() if theirs in self.device.features],
             dialect_for=dialect_for,
             memory_limit=memory_limit,
@@ -115,14 +122,16 @@ class WebGPUBackend(kp.ShaderBackend):
             self.batch.copy(source.handle, target.handle, 4 * count)
 
     def borrow(self, native: Any) -> kp.Buffer:
+        self.check_usable()
         if not (
             isinstance(native, wgpu.GPUBuffer)
             and owner(native) is self.device
             and native.usage & wgpu.BufferUsage.COPY_SRC
+            and is_submittable(native)
         ):
             raise kr.InvalidArgumentError(
                 "webgpu wraps a wgpu.GPUBuffer of the backend's `device` with the usage COPY_SRC, "
-                f"not {native!r}"
+                f"neither mapped nor destroyed, not {native!r}"
             )
         return _as_buffer(native)
 
@@ -131,10 +140,12 @@ class WebGPUBackend(kp.ShaderBackend):
 
     def flush(self) -> None:
         with self.lock:
+            self.check_usable()
             self.batch.submit()
 
     def synchronize(self) -> None:
         with self.lock, translated_errors("finish its work"):
+            self.check_usable()
             # Writes wait for a submission too. One without commands would abort if the device is
             # lost, where recording them raises.
             self.batch.begin_pass()
@@ -143,6 +154,7 @@ class WebGPUBackend(kp.ShaderBackend):
             self.batch.wait()
 
     def start_timer(self) -> kr.Timer:
+        self.check_usable()
         if "timestamp-query" in self.device.features:
             return super().start_timer()
         return kr.Backend.start_timer(self)

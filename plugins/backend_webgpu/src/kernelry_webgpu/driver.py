@@ -26,6 +26,7 @@ __all__ = [
     "checked",
     "create_trusted_module",
     "ffi",
+    "is_submittable",
     "lib",
     "list_adapters",
     "owner",
@@ -45,6 +46,18 @@ def owner(wrapper: Any) -> Any:
     return wrapper._device
 
 
+def is_submittable(buffer: Any) -> bool:
+    """Say whether a buffer is neither mapped nor destroyed. Submitting one that is would abort."""
+    if buffer.map_state != "unmapped":
+        return False
+    # Nothing tells whether a buffer was destroyed, except the words with which this is refused.
+    try:
+        checked.wgpuBufferUnmap(address(buffer))
+    except wgpu.GPUError as error:
+        return "has been destroyed" not in str(error)
+    return True
+
+
 def release_device(device: Any) -> None:
     """Free a device now. It refers to itself, so it would last until a garbage collection."""
     device.destroy()
@@ -60,7 +73,10 @@ def list_adapters() -> list[Any]:
         set_instance_extras(backends=["Primary"])
     with _quiet_search_for_wayland():
         adapters = wgpu.gpu.enumerate_adapters_sync()
-    return [adapter for adapter in adapters if "GL" not in adapter.info["backend_type"]]
+    usable = [adapter for adapter in adapters if "GL" not in adapter.info["backend_type"]]
+    # On Windows a GPU appears twice. Direct3D 12 goes last, for its compiler FXC: that is slow,
+    # lacks float16 and refuses some valid shaders.
+    return sorted(usable, key=lambda adapter: adapter.info["backend_type"] == "D3D12")
 
 
 @contextlib.contextmanager
