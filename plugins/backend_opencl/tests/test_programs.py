@@ -70,3 +70,14 @@ def test_a_missing_entry_point_is_named(gpu_backend):
     program = kr.find_backend(gpu_backend).program(dataclasses.replace(SHADER, entry="walk"))
     with pytest.raises(kr.BackendError, match="entry point 'walk'"):
         program.prepare((), (1,))
+
+
+def test_a_change_to_an_included_header_is_seen(gpu_backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELRY_CACHE_DIR", str(tmp_path))
+    backend, header = kr.find_backend(gpu_backend), tmp_path / "answer.h"
+    source = f'#include "{header.as_posix()}"\n{SHADER.source}'
+    for answer in (1, 2):
+        header.write_text(f"#define ANSWER {answer}\n")
+        program = backend.compile_shader(dataclasses.replace(SHADER, source=source, options=()))
+        assert result_of(backend, program) == answer
+        assert not (tmp_path / "opencl").exists()

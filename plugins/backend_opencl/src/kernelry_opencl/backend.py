@@ -1,6 +1,7 @@
 """The `opencl` backend."""
 
 import collections
+import re
 from collections.abc import Callable
 from ctypes import byref, c_void_p
 from typing import Any
@@ -58,6 +59,9 @@ class OpenCLBackend(kp.ShaderBackend):
         self.build_options = ("-w", "-cl-fp32-correctly-rounded-divide-sqrt") if exact else ("-w",)
         self._plain_queue = self.queue
         self._profiling_queue: cl.CommandQueue | None = None
+        # Apple silicon reports ticks of its 24 MHz clock, where the standard says nanoseconds.
+        is_apple_silicon = chosen.platform.name == "Apple" and chosen.name.startswith("Apple")
+        self._tick_seconds = 1 / 24e6 if is_apple_silicon else 1e-9
         self._timed_launches: list[tuple[str, cl.Event]] = []
         # Each event keeps its host copy alive, and waits for the transfer when it is dropped.
         self._writes: collections.deque[cl.Event] = collections.deque(maxlen=_STAGED_WRITES)
@@ -78,10 +82,17 @@ class OpenCLBackend(kp.ShaderBackend):
 
     def create_buffer(self, capacity: int) -> kp.Buffer:
         with translated_errors("allocate"):
-            handle = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, capacity)
-            # Drivers allocate on first use; moving the buffer makes a full device say so now.
-            undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
-            cl.enqueue_migrate_mem_objects(self.queue, [handle], undefined)
+            try:
+                handle = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, capacity)
+                # Drivers allocate on first use; moving the buffer makes a full device say so now.
+                undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
+                cl.enqueue_migrate_mem_objects(self.queue, [handle], undefined)
+            except cl.Error as error:
+                if error.code != cl.status_code.OUT_OF_RESOURCES:
+                    raise
+                # A full device may say this as well as a lost one, which cannot finish its work.
+                self.synchronize()
+                raise kr.OutOfMemoryError("OpenCL failed to allocate: OUT_OF_RESOURCES") from None
         return as_buffer(handle)
 
     def destroy_buffers(self, buffers: list[kp.Buffer]) -> None:
@@ -109,6 +120,7 @@ class OpenCLBackend(kp.ShaderBackend):
             cl.enqueue_copy(self.queue, target.handle, source.handle, byte_count=4 * count)
 
     def borrow(self, native: Any) -> kp.Buffer:
+        self.check_usable()
         if not isinstance(native, cl.Buffer) or native.context != self.context:
             raise kr.InvalidArgumentError(
                 f"opencl wraps a pyopencl.Buffer of the backend's `context`, not {native!r}"
@@ -129,15 +141,18 @@ class OpenCLBackend(kp.ShaderBackend):
 
     def flush(self) -> None:
         with self.lock, translated_errors("submit work"):
+            self.check_usable()
             self.queue.flush()
 
     def synchronize(self) -> None:
         with self.lock, translated_errors("finish its work"):
+            self.check_usable()
             timed, self._timed_launches = self._timed_launches, []
             self._switch_queue(self._plain_queue)
             self._writes.clear()
             for name, event in timed:
-                self.report_span(name, (event.profile.end - event.profile.start) * 1e-9)
+                ticks = event.profile.end - event.profile.start
+                self.report_span(name, ticks * self._tick_seconds)
 
     def enqueue_timed(self, name: str, enqueue: Callable[[Any], int]) -> int:
         """Queue a launch with an event that times it. Profiling is off at all other times."""
@@ -175,7 +190,13 @@ def _list_devices() -> list[cl.Device]:
             devices += platform.get_devices()
         except cl.Error:
             continue  # A vendor's driver is installed, and its hardware is not.
-    return [device for device in devices if device.available and device.compiler_available]
+    usable = [device for device in devices if device.available and device.compiler_available]
+    # Such as Mesa's Clover, which lists the same GPU as newer drivers do.
+    outdated = [device for device in usable if re.match(r"OpenCL 1\.[01]\b", device.version)]
+    if outdated and outdated == usable:
+        name, version = outdated[0].name.strip(), outdated[0].version
+        raise kr.BackendError(f"{name} has {version}, and OpenCL 1.2 is needed")
+    return [device for device in usable if device not in outdated]
 
 
 def _describe(device: cl.Device) -> kp.Device:
@@ -208,6 +229,9 @@ def _read_limits(device: cl.Device, *, minimum: bool) -> kp.Limits:
         loop_budget=_describe(device).loop_budget,
         compute_units=device.max_compute_units,
     )
+    if device.platform.name == "Apple" and device.type & cl.device_type.CPU:
+        # Whatever it reports, it runs a kernel that has a barrier only in groups of one.
+        limits = limits.held_to(group_size=1)
     if not minimum:
         return limits
     # The standard allows groups of one invocation; 64 is the least that GPUs have.

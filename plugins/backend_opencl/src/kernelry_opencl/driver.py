@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import kernelry as kr
 
@@ -20,7 +21,9 @@ __all__ = ["check", "cl", "library", "translated_errors"]
 # Kernels are created and launched through the loader that pyopencl is linked to: pyopencl's own
 # kernels take 100 µs to create, and make the driver track an event for every launch.
 if sys.platform == "win32":
-    library: ctypes.CDLL = ctypes.WinDLL("OpenCL")
+    # Its wheels bring their own loader, under another name than the system's.
+    _bundled = Path(cl.__file__).parent.with_name("pyopencl.libs").glob("opencl*.dll")
+    library: ctypes.CDLL = ctypes.WinDLL(str(next(_bundled, "OpenCL")))
 else:
     library = ctypes.CDLL(cl._cl.__file__)
 library.clCreateKernel.restype = ctypes.c_void_p
@@ -45,7 +48,10 @@ def check(status: int, action: str) -> None:
     if status in _FULL:
         raise kr.OutOfMemoryError(message)
     if status == cl.status_code.INVALID_WORK_GROUP_SIZE:
-        raise kr.LimitError(f"{message}; the kernel needs a smaller group on this device")
+        raise kr.LimitError(
+            f"{message}; this kernel needs a smaller group than the device allows others, "
+            'which the option limits="minimum" asks for'
+        )
     if status in _LOST:
         message += "; if the device is lost, start it anew with kr.close_backend"
     raise kr.BackendError(message)

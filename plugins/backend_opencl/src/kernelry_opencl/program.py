@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import platform
+import re
 import weakref
 from ctypes import byref, c_int, c_size_t, c_void_p, sizeof
 from typing import TYPE_CHECKING, Any
@@ -21,6 +23,7 @@ _SCALAR_BYTES = c_size_t(4)
 _set_argument = library.clSetKernelArg
 
 _binaries = kp.DiskCache("opencl")
+_INCLUDE = re.compile(r"#\s*include")
 
 
 class OpenCLProgram(kp.Program):
@@ -47,7 +50,11 @@ class OpenCLProgram(kp.Program):
     @classmethod
     def cached(cls, backend: OpenCLBackend, shader: kp.Shader) -> OpenCLProgram:
         """Build a shader, from the binary that an earlier process left if there is one."""
-        key = repr((backend.driver_version, backend.build_options, shader.options, shader.source))
+        if _INCLUDE.search(shader.source):  # The key would miss a change to the header.
+            return cls(backend, shader)
+        # A Mac runs both arm64 and x86-64 processes, whose binaries differ.
+        compiler = (platform.machine(), backend.driver_version, backend.build_options)
+        key = repr((compiler, shader.options, shader.source))
         if binary := _binaries.load(key):
             with contextlib.suppress(kr.BackendError):
                 return cls(backend, shader, binary)
