@@ -1,10 +1,12 @@
 """Drivers that are missing or broken, forks and exits: what needs a process of its own."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 
 import kernelry as kr
@@ -68,7 +70,7 @@ def test_a_missing_driver_is_explained_with_what_to_install(tmp_path):
         script,
         **environment,
         __EGL_VENDOR_LIBRARY_FILENAMES=tmp_path,
-        DISPLAY="",
+        GLCONTEXT_LINUX_LIBX11=tmp_path,
         KERNELRY_BACKEND="",
     ).splitlines()
     assert "no OpenCL driver" in opencl and "pocl-opencl-icd" in opencl
@@ -126,6 +128,58 @@ def test_all_backends_share_a_process_and_exit_silently_with_work_queued(order):
         print(x.numpy().tolist())
     """
     assert run(script) == f"{[4.0 ** len(names), 2 * 4.0 ** len(names)]}\n"
+
+
+def test_a_closed_backend_says_so_whatever_is_asked_of_it(gpu_backend):
+    backend, meta = kr.find_backend_factory(gpu_backend)(), kr.Meta((1,), kr.float32)
+    buffer = backend.upload(np.ones(1, np.float32))
+    backend.close()
+    for action in (backend.synchronize, backend.start_timer, lambda: backend.copy(buffer, meta)):
+        with pytest.raises(kr.BackendError, match="was closed"):
+            action()
+
+
+@pytest.fixture(scope="module")
+def x_display():
+    if not shutil.which("Xvfb"):
+        pytest.skip("Xvfb is not installed")
+    # Not :0, which glcontext tries in any process that has no display.
+    command = ["Xvfb", f":{100 + os.getpid() % 50000}", "-displayfd", "1", "-nolisten", "tcp"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield f":{int(server.stdout.readline())}"
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize("gpu_backend", ["webgl"], indirect=True)
+@pytest.mark.parametrize("has_egl", [True, False])
+def test_a_users_glx_context_is_neither_used_nor_unbound(gpu_backend, x_display, has_egl, tmp_path):
+    script = """
+        import moderngl
+        early = kr.asarray([1.0], device="webgl")
+        own = moderngl.create_context(standalone=True)
+        buffer = own.buffer(b"mine")
+        late = kr.find_backend_factory("webgl")()
+        with late.current() as gl:
+            print(gl.buffer(b"ours").glo == buffer.glo)  # Each context counts from 1.
+        late.close()
+        print((early + early).numpy(), buffer.read(), moderngl.get_context() is own)
+    """
+    hidden = {} if has_egl else {"__EGL_VENDOR_LIBRARY_FILENAMES": tmp_path}
+    assert run(script, DISPLAY=x_display, **hidden) == "True\n[2.] b'mine' True\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="every user has a profile folder")
+def test_a_user_without_a_home_folder_goes_without_caches(monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", "KERNELRY_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    cache = kp.DiskCache("programs")
+    cache.store("key", b"binary")
+    assert cache.load("key") is None
+    with pytest.raises(kr.BackendError, match="set KERNELRY_CACHE_DIR"):
+        kp.cache_folder()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")

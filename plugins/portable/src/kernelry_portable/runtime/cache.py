@@ -6,17 +6,27 @@ import os
 import uuid
 from pathlib import Path
 
+import kernelry as kr
+
 _HEADER = b"kernelry cache 1\n"
 _DIGEST_BYTES = 32
 
 
 def cache_folder() -> Path:
-    """Return `KERNELRY_CACHE_DIR`, or else the user's cache folder. It may not exist yet."""
+    """Return `KERNELRY_CACHE_DIR`, or else the user's cache folder. It may not exist yet.
+
+    Raises:
+        BackendError: If the user has no home folder, as under an arbitrary id in a container.
+    """
     if chosen := os.environ.get("KERNELRY_CACHE_DIR"):
         return Path(chosen)
     import platformdirs  # Not at the top: loading a plugin has to stay cheap.
 
-    return platformdirs.user_cache_path("kernelry", appauthor=False)
+    with contextlib.suppress(RuntimeError):
+        # Older versions of platformdirs leave the "~" in, rather than raise.
+        if (folder := platformdirs.user_cache_path("kernelry", appauthor=False)).is_absolute():
+            return folder
+    raise kr.BackendError("there is no home folder to keep caches in; set KERNELRY_CACHE_DIR")
 
 
 class DiskCache:
@@ -34,14 +44,17 @@ class DiskCache:
         """Return what was stored for the key, if anything."""
         try:
             entry = self._path(key).read_bytes()
-        except OSError:
+        except (OSError, kr.BackendError):
             return None
         value = entry[len(_HEADER) + _DIGEST_BYTES :]
         return value if entry == _seal(key, value) else None
 
     def store(self, key: str, value: bytes) -> None:
         """Keep a value for the key, if the disk allows."""
-        path = self._path(key)
+        try:
+            path = self._path(key)
+        except kr.BackendError:
+            return
         # Renaming is atomic, so another process sees the whole entry or none of it.
         draft = path.with_suffix(f".{uuid.uuid4().hex}")
         try:

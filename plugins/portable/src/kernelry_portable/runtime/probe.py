@@ -26,6 +26,7 @@ _DRIVER_VARIABLES = (
     *("PATH", "LD_", "DYLD_", "LIBRARY_PATH", "COMPILER_PATH", "DISPLAY", "CUDA_VISIBLE_"),
     *("OCL_", "OPENCL_", "POCL_", "RUSTICL_", "VK_", "WGPU_", "__EGL_", "__GLX_", "EGL_"),
     *("MESA_", "LIBGL_", "GALLIUM_", "GLCONTEXT_"),
+    *("AMD_", "HSA_", "ROCR_", "GPU_DEVICE_", "RADV_", "ZE_", "DRI_PRIME"),
 )
 # Installing or removing a driver, or something that it needs, touches one of these.
 _DRIVER_FILES = (
