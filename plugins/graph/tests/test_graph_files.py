@@ -182,6 +182,17 @@ def test_a_function_is_inlined_and_recursion_is_refused(tmp_path):
     assert kg.load(write(tmp_path, TEXT + text)).run({"x": X})["z:0"].tolist() == [[-8, -6]]
     with pytest.raises(kr.LimitError, match="recursive"):
         kg.load(write(tmp_path, TEXT + text.replace('"AddN" input: "a"', '"Twice"')))
+    with pytest.raises(kg.UnsupportedOpsError, match="Zeta"):
+        kg.load(write(tmp_path, TEXT + text.replace("AddN", "Zeta")))
+
+
+def test_an_argument_that_a_function_ignores_is_no_output(tmp_path):
+    text = """node { name: "z" op: "First" input: "y" input: "x" }
+    library { function {
+      signature { name: "First" input_arg { name: "a" } input_arg { name: "b" }
+                  output_arg { name: "c" } }
+      ret { key: "c" value: "a" } } }"""
+    assert kg.load(write(tmp_path, TEXT + text)).outputs == ["z:0"]
 
 
 @pytest.mark.parametrize(

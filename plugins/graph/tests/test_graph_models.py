@@ -40,9 +40,9 @@ def test_a_digit_model_reaches_tensorflows_accuracy(name, correct, shared):
         assert (logits.argmax(1) == data["labels"]).sum() == correct
 
 
-def test_a_model_with_strings_and_loops_is_refused_with_the_full_list(shared):
+def test_a_model_with_strings_is_refused_with_the_full_list(shared):
     with pytest.raises(kg.UnsupportedOpsError) as refusal:
         kg.load(shared / "models/languagedetection")
-    from_graph_library_and_initializer = {"StringSplit", "TensorListSetItem", "LookupTableImportV2"}
-    assert from_graph_library_and_initializer < set(refusal.value.ops)
+    from_graph_and_initializer = {"StringSplit", "LookupTableImportV2"}
+    assert from_graph_and_initializer < set(refusal.value.ops)
     assert all(op in str(refusal.value) for op in refusal.value.ops)

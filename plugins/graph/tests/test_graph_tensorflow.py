@@ -67,7 +67,30 @@ def test_a_mapping_has_tensorflows_attributes_defaults_and_output_names(type):
             assert tf.as_dtype(types[term.type]).name in defaults
 
 
-@pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "EfficientNetB0"])
+@pytest.mark.parametrize("lowered", [True, False])
+def test_a_frozen_recurrent_network_runs_at_any_length(lowered, tmp_path):
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    tf.keras.utils.set_random_seed(0)
+    layers = tf.keras.layers
+    network = tf.keras.Sequential([
+        layers.Embedding(9, 4, mask_zero=True),
+        layers.Bidirectional(layers.LSTM(5, return_sequences=True)),
+        layers.GRU(3),
+    ])  # fmt: skip
+    signature = tf.TensorSpec([None, None], tf.int32)
+    function = tf.function(lambda x: network(x)).get_concrete_function(signature)
+    frozen = convert_variables_to_constants_v2(function, lower_control_flow=lowered)
+    model = load(frozen.graph.as_graph_def(), tmp_path)
+    assert (model.inputs, model.outputs) == (["x:0"], ["Identity:0"])
+    for x in np.int32([[3, 1, 0, 0], [2, 8, 5, 1]]), np.int32([[7, 4]]):
+        expected = function(tf.constant(x))
+        np.testing.assert_allclose(model.run({"x": x})["Identity:0"], expected, atol=1e-6)
+        exported = run_in_tensorflow(model.graph, "Identity:0", {"x:0": x})
+        np.testing.assert_allclose(exported, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "EfficientNetB0", "ConvNeXtTiny"])
 def test_a_frozen_keras_application_runs_at_any_batch_and_image_size(name, tmp_path):
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 

@@ -18,6 +18,9 @@ Ints: TypeAlias = tuple[int, ...]
 
 STRING = np.dtype(object)  # Text is carried for Assert's message; nothing computes with it.
 
+# TensorFlow's dtypes for lists of tensors. No array has them.
+VARIANT, RESOURCE = LIST_DTYPES = np.dtype([("variant", "u1")]), np.dtype([("resource", "u1")])
+
 
 class Shape(tuple[int | None, ...]):
     """A shape in which None stands for a size that is known only when the graph runs."""

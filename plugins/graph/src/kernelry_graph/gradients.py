@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import kernelry as kr
-from kernelry_graph.attributes import Function
+from kernelry_graph.attributes import LIST_DTYPES, Function
 from kernelry_graph.errors import GraphError
+from kernelry_graph.execution.plan import needed_ops
 from kernelry_graph.operation import Operation, Output
 from kernelry_graph.ops.state import ASSIGNMENTS
 from kernelry_graph.signature import Role
@@ -69,6 +70,9 @@ def add_gradients(
 ) -> list[Output | None]:
     """Walk back from `ys` through the ops that depend on `xs`."""
     forward = graph.ops
+    for op in needed_ops(ys, xs):
+        if op.feedback or any(y.dtype in LIST_DTYPES for y in op.outputs):
+            raise kr.GradientError(f"{op.name!r} belongs to a loop or list, which has no gradient")
     varying = {x for x in xs if x.dtype.kind in "fc"}
     for op in forward:
         if _differentiable_inputs(op, varying):

@@ -250,6 +250,7 @@ class Graph:
     def list_sink_ops(self) -> list[Operation]:
         """Return the ops that no other op has as an input or control input."""
         used = {earlier for op in self._operations for earlier in op.predecessors}
+        used.update(op.feedback.op for op in self._operations if op.feedback)
         return [op for op in self._operations if op not in used]
 
     def to_graph_def(self) -> Any:
@@ -273,7 +274,8 @@ class Graph:
         table, count = op_table(), self.num_ops
         scope = f"{prefix.rstrip('/')}/" if prefix else ""
         try:
-            for node in importing.ordered_nodes(contents, table):
+            nodes, feedback = importing.ordered_nodes(contents, table)
+            for node in nodes:
                 name, mapping = scope + node.name, table[node.type]
                 with blaming(node.type, name):
                     if name in self._by_name:
@@ -286,6 +288,11 @@ class Graph:
                     ]
                     attrs = importing.known_attrs(node, mapping)
                     self._append(self._make(mapping, name, attrs, inputs, controls))
+            for name, source in feedback.items():
+                merge = self.get_op(scope + name)
+                merge.feedback = self.get_tensor(scope + source)
+                with blaming(merge.type, merge.name):
+                    merge.binding.mapping.bind({}, [merge.output.dtype, merge.feedback.dtype])
         except BaseException:
             self._truncate(count)
             raise
@@ -307,5 +314,8 @@ def _check_stated(name: str, stated: Any, derived: Any) -> None:
 def as_node(op: Operation) -> Node:
     """Return an op as a file states it."""
     inputs = [tensor.name.removesuffix(":0") for tensor in op.inputs]
-    controls = [f"^{control.name}" for control in op.control_inputs]
-    return Node(op.name, op.type, inputs + controls, dict(op.attrs))
+    controls, attrs = [f"^{control.name}" for control in op.control_inputs], dict(op.attrs)
+    if op.feedback:
+        inputs.append(op.feedback.op.name)
+        attrs["N"] = len(inputs)
+    return Node(op.name, op.type, inputs + controls, attrs)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -85,10 +86,33 @@ def _in_order(nodes: Sequence[Node]) -> list[Node]:
     return list(ordered.values())
 
 
-def ordered_nodes(contents: Contents, table: OpTable) -> list[Node]:
-    """Return nodes that all have mappings, with calls inlined and inputs first."""
+def _without_leftovers(nodes: Sequence[Node]) -> Sequence[Node]:
+    """Freezing leaves placeholders that nothing reads, for the arguments of loops and branches."""
+    unused = {
+        node.name
+        for node in nodes
+        if node.type == "Placeholder" and node.name.startswith("unused_control_flow_input")
+    }
+    if unused:
+        unused -= {split_name(name)[0] for node in nodes for name in node.inputs}
+    return [node for node in nodes if node.name not in unused]
+
+
+def ordered_nodes(contents: Contents, table: OpTable) -> tuple[list[Node], dict[str, str]]:
+    """Return nodes that all have mappings, with calls inlined and inputs first.
+
+    The edges that close loops are taken out, and returned as the feedback of each `Merge`.
+    """
     _refuse_unsupported(contents, table)
-    return _in_order(inline_calls(contents.nodes, contents.functions, table))
+    nodes = inline_calls(_without_leftovers(contents.nodes), contents.functions, table)
+    later = {node.name for node in nodes if node.type == "NextIteration"}
+    feedback = {}
+    for index, node in enumerate(nodes):
+        for name in node.inputs if node.type == "Merge" else ():
+            if split_name(name)[0] in later and not name.startswith("^"):
+                feedback[node.name] = name
+                nodes[index] = replace(node, inputs=[each for each in node.inputs if each != name])
+    return _in_order(nodes), feedback
 
 
 def known_attrs(node: Node, mapping: OpMapping) -> dict[str, object]:

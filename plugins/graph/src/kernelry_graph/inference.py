@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 import kernelry as kr
-from kernelry_graph.attributes import STRING, Array, DType, Shape
+from kernelry_graph.attributes import LIST_DTYPES, STRING, Array, DType, Shape
 from kernelry_graph.execution.evaluation import fold, trace
 from kernelry_graph.mapping import Binding
 from kernelry_graph.operation import Operation, Output, blaming
@@ -173,6 +173,8 @@ class ShapeInference:
             return [(first, second)]
         if op.type == "Const":
             return [(_sample(op.attrs["value"]),) * 2]
+        if op.feedback or any(output.dtype in LIST_DTYPES for output in op.outputs):
+            return None  # A loop may change its variables' shapes.
         if not op.outputs or any(tensor not in self._pairs for tensor in op.inputs):
             return None
         pairs = [self._pairs[tensor] for tensor in op.inputs]

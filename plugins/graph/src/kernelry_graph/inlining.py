@@ -1,4 +1,4 @@
-"""Replacing calls of library functions by their bodies, and `If` by `Switch` and `Merge`."""
+"""Replacing calls of library functions by their bodies, and `If` and `While` by their edges."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,13 @@ from kernelry_graph.mapping import OpTable
 from kernelry_graph.operation import blaming
 
 _CONDITIONALS = ("If", "StatelessIf")
-CALL_TYPES = ("PartitionedCall", "StatefulPartitionedCall", *_CONDITIONALS)
-_MAX_DEPTH = 64
+_LOOPS = ("While", "StatelessWhile")
+CALL_TYPES = ("PartitionedCall", "StatefulPartitionedCall", *_CONDITIONALS, *_LOOPS)
+
+
+def is_inlined(name: str) -> bool:
+    """Say whether an op's name is one that inlining gives to the parts of a function."""
+    return "/_body/" in name or "/_cond/" in name
 
 
 class _Inliner:
@@ -26,6 +31,8 @@ class _Inliner:
         guards = [name for name in call.inputs if name.startswith("^")]
         if call.type in _CONDITIONALS:
             return self._conditional(call, arguments[0], arguments[1:], guards)
+        if call.type in _LOOPS:
+            return self._loop(call, arguments, guards)
         function = call.attrs.get("f") if call.type in CALL_TYPES else Function(call.type)
         nodes, results, effects = self._body(function, f"{call.name}/_body", arguments, guards)
         return [*nodes, Node(call.name, "IdentityN", [*results, *effects, *guards], {})]
@@ -53,6 +60,33 @@ class _Inliner:
         ]
         inputs = [*(merge.name for merge in merges[1:]), f"^{merges[0].name}"]
         return [*nodes, *merges, Node(call.name, "IdentityN", inputs, {})]
+
+    def _loop(self, call: Node, arguments: list[str], guards: list[str]) -> list[Node]:
+        enters, merges, switches, nexts, exits = (
+            [f"{call.name}/_{part}_{index}" for index in range(len(arguments))]
+            for part in ("enter", "merge", "switch", "next", "exit")
+        )
+        test_scope, scope = f"{call.name}/_cond", f"{call.name}/_body"
+        test, (condition,), checks = self._body(
+            call.attrs.get("cond"), test_scope, merges, [f"^{merges[0]}"]
+        )
+        passed = [f"{switch}:1" for switch in switches]
+        body, results, effects = self._body(call.attrs.get("body"), scope, passed, [f"^{scope}"])
+        nodes = [
+            *test,
+            Node(test_scope, "LoopCond", [condition, *checks], {}),
+            Node(scope, "Identity", [passed[0]], {}),
+            *body,
+        ]
+        for index, (argument, result) in enumerate(zip(arguments, results, strict=True)):
+            nodes += [
+                Node(enters[index], "Enter", [argument, *guards], {"frame_name": call.name}),
+                Node(merges[index], "Merge", [enters[index], nexts[index]], {}),
+                Node(switches[index], "Switch", [merges[index], test_scope], {}),
+                Node(nexts[index], "NextIteration", [result, *effects], {}),
+                Node(exits[index], "Exit", [switches[index]], {}),
+            ]
+        return [*nodes, Node(call.name, "IdentityN", exits, {})]
 
     def _body(
         self, function: object, scope: str, arguments: Sequence[str], guards: Sequence[str]
@@ -101,10 +135,10 @@ def inline_calls(
         if node.type in table:
             inlined.append(node)
             continue
-        if depth >= _MAX_DEPTH or len(inlined) + len(pending) > limits.MAX_OPS:
+        if depth >= limits.MAX_NESTING or len(inlined) + len(pending) > limits.MAX_OPS:
             raise kr.LimitError(
                 f"inlining the graph's functions passes the limit of {limits.MAX_OPS:,} ops or "
-                f"{_MAX_DEPTH} nested calls; a function may be recursive"
+                f"{limits.MAX_NESTING} nested calls; a function may be recursive"
             )
         with blaming(node.type, node.name):
             pending.extendleft((each, depth + 1) for each in reversed(inliner.expand(node)))

@@ -29,8 +29,10 @@ def _device_calls(model: Model, feeds: dict[str, Array]) -> tuple[dict[str, Arra
     values = dict(plan.constants)
     values.update(tensors.items())
     on_device: set[Key] = set(tensors)
-    calls = []
-    for position, step in enumerate(plan.steps):
+    calls: dict[Step, _Call] = {}  # A loop's steps count once.
+    position = 0
+    while position < len(plan.steps):
+        step = plan.steps[position]
         mapping, roles = (
             step.binding.mapping,
             list(zip(step.inputs, step.binding.roles, strict=True)),
@@ -43,13 +45,14 @@ def _device_calls(model: Model, feeds: dict[str, Array]) -> tuple[dict[str, Arra
                 arguments = [
                     x if role is Role.CONST else kr.Meta(x.shape, x.dtype) for x, role in arrays
                 ]
-                calls.append(_Call(step, arguments))
+                calls[step] = _Call(step, arguments)
         if step.type != "Assert":  # Made-up feeds need not satisfy it.
             values.update(evaluate(step, values, None))
         for key in step.inputs:
             if plan.last_use[key] == position:
                 values.pop(key, None)
-    return feeds, calls
+        position = plan.after(position, values)
+    return feeds, list(calls.values())
 
 
 def _kinds(calls: Sequence[_Call], name: str) -> dict[str, str]:

@@ -11,6 +11,9 @@ MAX_CONSTANT_BYTES = 2**31 - 1
 MAX_OPS = 1_000_000
 MAX_OUTPUTS = 100_000
 MAX_RANK = 32
+MAX_NESTING = 64
+MAX_LIST_ITEMS = 100_000
+MAX_LOOP_PASSES = 10_000  # Of all loops in one run, since each pass is recorded.
 
 
 def check_total(count: int) -> None:

@@ -11,8 +11,9 @@ import kernelry as kr
 from kernelry_graph.attributes import Array, DType, Unreadable, coerce
 from kernelry_graph.errors import GraphError
 from kernelry_graph.signature import Role, Signature, as_dtype
+from kernelry_graph.tensor_list import TensorList
 
-Value: TypeAlias = kr.Tensor | Array | None  # None is the output of a branch not taken.
+Value: TypeAlias = kr.Tensor | Array | TensorList | None  # None is a branch that was not taken.
 Compute = TypeVar("Compute", bound=Callable[..., Any])
 
 
@@ -93,7 +94,7 @@ class Binding:
 def _typed(result: Any, dtype: DType, narrow: Callable[[DType], DType]) -> Value:
     if isinstance(result, kr.Tensor):
         return result if result.dtype == narrow(dtype) else kr.astype(result, narrow(dtype))
-    return None if result is None else np.asarray(result, dtype)
+    return result if isinstance(result, TensorList | None) else np.asarray(result, dtype)
 
 
 class OpTable(Mapping[str, OpMapping]):

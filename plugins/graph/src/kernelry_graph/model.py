@@ -8,12 +8,13 @@ from typing import Any
 
 import kernelry as kr
 from kernelry_graph import importing
-from kernelry_graph.attributes import STRING, Array
+from kernelry_graph.attributes import LIST_DTYPES, STRING, Array
 from kernelry_graph.errors import GraphError, ModelFileError
 from kernelry_graph.execution.plan import check_fed, needed_ops
 from kernelry_graph.formats.files import read_model
 from kernelry_graph.formats.graph_def import FREEZE_ADVICE
 from kernelry_graph.graph import Graph
+from kernelry_graph.inlining import is_inlined
 from kernelry_graph.operation import Operation, Output
 from kernelry_graph.session import Session, checked_feeds
 
@@ -21,15 +22,18 @@ _NEVER_OUTPUTS = ("Const", "Placeholder", "PlaceholderWithDefault")
 
 
 def _sink_outputs(graph: Graph) -> list[Output]:
-    """The results of the sinks, without the unused ends that TensorFlow leaves on a branch."""
+    """The results of the sinks, without the unused ends of branches, loops and functions."""
     branches: set[Operation] = set()
     for op in graph.ops:
-        if op.type == "Switch" or (op.type != "Merge" and not branches.isdisjoint(op.predecessors)):
+        rejoins = op.type in ("Merge", "Exit")
+        if op.type == "Switch" or not (rejoins or branches.isdisjoint(op.predecessors)):
             branches.add(op)
     sinks = [op for op in graph.list_sink_ops() if op.outputs and op.type not in _NEVER_OUTPUTS]
+    sinks = [op for op in sinks if op.output.dtype not in LIST_DTYPES]
+    loose = {op for op in sinks if op in branches or op.type == "Exit" or is_inlined(op.name)}
     return [
         output
-        for op in [op for op in sinks if op not in branches] or sinks
+        for op in [op for op in sinks if op not in loose] or sinks
         for output in (
             op.outputs[:1] if op.type.startswith(("Merge", "FusedBatchNorm")) else op.outputs
         )

@@ -30,7 +30,7 @@ def blaming(type: str, name: str) -> Iterator[None]:
         raise
     except MemoryError as error:
         raise kr.OutOfMemoryError(f"{type} op {name!r}: out of memory: {error}") from None
-    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
         raise GraphError(f"{type} op {name!r} has invalid inputs or attributes: {error}") from error
 
 
@@ -57,9 +57,21 @@ class Output:
 
 
 class Operation:
-    """An op in a graph. `position` is its place in an order where inputs come first."""
+    """An op in a graph. `position` is its place in an order where inputs come first.
 
-    __slots__ = ("binding", "control_inputs", "graph", "inputs", "name", "outputs", "position")
+    A loop's `Merge` has one more input, which comes later: `feedback`, from a `NextIteration`.
+    """
+
+    __slots__ = (
+        "binding",
+        "control_inputs",
+        "feedback",
+        "graph",
+        "inputs",
+        "name",
+        "outputs",
+        "position",
+    )
 
     def __init__(
         self,
@@ -72,6 +84,7 @@ class Operation:
     ) -> None:
         self.graph, self.position, self.name, self.binding = graph, position, name, binding
         self.inputs, self.control_inputs = tuple(inputs), tuple(control_inputs)
+        self.feedback: Output | None = None
         self.outputs = tuple(Output(self, *typed) for typed in enumerate(binding.dtypes))
 
     @property

@@ -20,6 +20,7 @@ from kernelry_graph.formats.graph_def import Contents, Node
 from kernelry_graph.graph import Graph, Reference, as_node
 from kernelry_graph.mapping import Value
 from kernelry_graph.operation import Operation, Output
+from kernelry_graph.tensor_list import TensorList
 
 MAX_PLANS = 32
 
@@ -48,6 +49,8 @@ def checked_feeds(feeds: Sequence[tuple[Output, Any]]) -> dict[Output, Array]:
 def _as_result(tensor: Output, value: Value) -> Array:
     if value is None:
         raise GraphError(f"{tensor.name!r} has no value: it lies on a branch that was not taken")
+    if isinstance(value, TensorList):
+        raise GraphError(f"{tensor.name!r} is a list of tensors; fetch the op that stacks it")
     if isinstance(value, kr.Tensor):
         return value.numpy().astype(tensor.dtype, copy=False)
     return np.array(value, tensor.dtype, order="C")
@@ -163,7 +166,7 @@ class Session:
     def _store(self, updates: Mapping[Output, Value], placement: Placement) -> None:
         tensors = {}
         for variable, value in updates.items():
-            if value is not None:
+            if isinstance(value, kr.Tensor | np.ndarray):
                 what = f"the value assigned to {variable.op.name!r}"
                 check_shape(variable, value.shape, what)
                 tensor = value if isinstance(value, kr.Tensor) else placement.upload(value, what)

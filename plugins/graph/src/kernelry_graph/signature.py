@@ -10,14 +10,18 @@ import numpy as np
 
 import kernelry as kr
 from kernelry_graph import limits
-from kernelry_graph.attributes import DType
+from kernelry_graph.attributes import RESOURCE, VARIANT, DType
 from kernelry_graph.errors import GraphError
 
 _TERM = re.compile(
     r"(?:(?P<role>const|shape) )?(?:(?P<name>\w+): )?"
     r"(?:(?P<count>\w*)\*)?(?P<type>\w+)(?:=(?P<default>\w+))?"
 )
-_FIXED_TYPES = ("bool", "int32", "int64", "float32")
+_FIXED_TYPES: dict[str, DType] = {
+    **{name: np.dtype(name) for name in ("bool", "int32", "int64", "float32")},
+    "variant": VARIANT,
+    "resource": RESOURCE,
+}
 
 
 class Role(enum.Enum):
@@ -45,11 +49,11 @@ class Term:
     @property
     def fixed_dtype(self) -> DType | None:
         """The dtype, if the term names one rather than an attribute."""
-        return np.dtype(self.type) if self.type in _FIXED_TYPES else None
+        return _FIXED_TYPES.get(self.type)
 
     def dtypes(self, attrs: dict[str, Any]) -> list[DType]:
         """Return the dtypes of the tensors that this term stands for."""
-        stated: Any = self.fixed_dtype or attrs.get(self.type, self.default)
+        stated: Any = _FIXED_TYPES.get(self.type, attrs.get(self.type, self.default))
         if stated is None:
             raise GraphError(f"the attribute {self.type!r} is required")
         if self.count == "":

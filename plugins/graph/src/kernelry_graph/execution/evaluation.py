@@ -13,6 +13,7 @@ from kernelry_graph.errors import GraphError
 from kernelry_graph.mapping import Binding, Value, unchanged
 from kernelry_graph.operation import blaming
 from kernelry_graph.signature import Role
+from kernelry_graph.tensor_list import TensorList
 
 T = TypeVar("T")
 Key: TypeAlias = Hashable
@@ -94,6 +95,10 @@ def trace(
     return isolated("cpu", lambda: kr.trace(apply, metas)), results
 
 
+def _takes_lists(binding: Binding, role: Role) -> bool:
+    return binding.mapping.forwards and role is Role.TENSOR
+
+
 def is_skipped(step: Step, values: Mapping[Key, Value]) -> bool:
     """Say whether a step lies on a branch that is known not to be taken."""
     if step.type == "Merge":
@@ -108,6 +113,8 @@ def evaluate(step: Step, values: Mapping[Key, Value], device: Device | None) -> 
     binding = step.binding
     arguments: list[Any] = [values[key] for key in step.inputs]
     for index, role in enumerate(binding.roles):
+        if isinstance(arguments[index], TensorList) and not _takes_lists(binding, role):
+            raise GraphError(f"{step.type} op {step.name!r} cannot take a list of tensors")
         if role is Role.SHAPE:
             arguments[index] = kr.Meta(tuple(arguments[index].shape), arguments[index].dtype)
     on_host = not any(isinstance(argument, kr.Tensor) for argument in arguments)

@@ -3,13 +3,15 @@
 With the shapes of the feeds given, shape arithmetic and branches on it are folded, and the
 remaining steps are recorded by `kr.jit`. Most plans are then one stage. A step that needs a value
 from the device, such as a computed branch condition, ends a stage; the next one is recorded for
-that value, and found again by it.
+that value, and found again by it. Loops are unrolled into the recording, unless their
+condition is such a value; each pass is then a stage.
 """
 
+import itertools
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ from kernelry_graph.execution.evaluation import Key, Step, evaluate, is_skipped,
 from kernelry_graph.execution.plan import Plan
 from kernelry_graph.mapping import Value
 from kernelry_graph.signature import Role
+from kernelry_graph.tensor_list import TensorList
 
 MAX_RECORDINGS = 64  # For each stage of a plan; the least recently used go first.
 _NARROWED = {np.dtype("int64"): np.dtype("int32")}
@@ -73,6 +76,13 @@ class Placement:
         return resident
 
 
+class _Slot(NamedTuple):
+    """The key of a list's item that is on the device."""
+
+    owner: Key
+    place: int
+
+
 class _Point(NamedTuple):
     """A place in the plan: what is known on the host there, and the keys of the live tensors."""
 
@@ -80,13 +90,42 @@ class _Point(NamedTuple):
     known: dict[Key, Value]
     live: tuple[Key, ...]
 
+    def values(self, tensors: Sequence[kr.Tensor]) -> dict[Key, Value]:
+        """Return all values at this place, given the live tensors."""
+        values = dict(self.known)
+        lists: dict[Key, dict[int, kr.Tensor]] = {}
+        for key, tensor in zip(self.live, tensors, strict=True):
+            if isinstance(key, _Slot):
+                lists.setdefault(key.owner, {})[key.place] = tensor
+            else:
+                values[key] = tensor
+        for key, filled in lists.items():
+            rest = values[key]
+            assert isinstance(rest, TensorList)
+            values[key] = rest.holding([filled.get(*each) for each in enumerate(rest.items)])
+        return values
 
-def _point(plan: Plan, position: int, values: Mapping[Key, Value]) -> _Point:
-    kept = {key: value for key, value in values.items() if plan.last_use.get(key, -1) >= position}
-    live = tuple(key for key, value in kept.items() if isinstance(value, kr.Tensor))
-    for key in live:
-        del kept[key]
-    return _Point(position, kept, live)
+
+def _point(
+    plan: Plan, position: int, values: Mapping[Key, Value]
+) -> tuple[_Point, list[kr.Tensor]]:
+    """Return a place in the plan, and its live tensors."""
+    known: dict[Key, Value] = {}
+    live: dict[Key, kr.Tensor] = {}
+    for key, value in values.items():
+        if plan.last_use.get(key, -1) < position:
+            continue
+        if isinstance(value, kr.Tensor):
+            live[key] = value
+        elif isinstance(value, TensorList):
+            items = list(value.items)
+            for place, item in enumerate(items):
+                if isinstance(item, kr.Tensor):
+                    live[_Slot(key, place)], items[place] = item, None
+            known[key] = value.holding(items)
+        else:
+            known[key] = value
+    return _Point(position, known, tuple(live)), list(live.values())
 
 
 def _values_to_read(step: Step, values: Mapping[Key, Value]) -> list[Key]:
@@ -116,19 +155,18 @@ class _Walk:
         self._residents.add(resident)
         return resident.tensor
 
-    def advance(self, *tensors: kr.Tensor) -> list[Value]:
+    def advance(self, *tensors: kr.Tensor) -> list[kr.Tensor]:
         """Take the live tensors at the start, set `end`, and return the live tensors there."""
-        position, known, live = self._start
-        values = {**known, **dict(zip(live, tensors, strict=True))}
+        position, values = self._start.position, self._start.values(tensors)
         steps = self._plan.steps
         # Under kr.debug every run walks, and folds new arrays. The old ones last until the end.
         earlier, self._residents = self._residents, set()
         while position < len(steps) and not _ends_stage(steps[position], values):
             values.update(evaluate(steps[position], values, self))
-            position += 1
+            position = self._plan.after(position, values)
         earlier.clear()
-        self.end = _point(self._plan, position, values)
-        return [values[key] for key in self.end.live]
+        self.end, live = _point(self._plan, position, values)
+        return live
 
 
 class _Stage:
@@ -161,15 +199,13 @@ class Program:
         """Return the plan's results."""
         plan = self._plan
         start = _Point(0, plan.constants, tuple(feeds))
-        values: dict[Key, Value] = dict(feeds)
+        tensors = list(feeds.values())
         history: Hashable = None
-        for depth in range(1, 2 * len(plan.steps) + 2):
+        for depth in itertools.count(1):
             self._depth = max(self._depth, depth)
-            tensors = [tensor for key in start.live if isinstance(tensor := values[key], kr.Tensor)]
             stage = self._stage((history, *((each.shape, each.dtype) for each in tensors)), start)
             results = stage.run(*tensors)
-            position, known, live = stage.walk.end
-            values = {**known, **dict(zip(live, results, strict=True))}
+            position, values = stage.walk.end.position, stage.walk.end.values(results)
             if position == len(plan.steps):
                 break
             step = plan.steps[position]
@@ -178,9 +214,10 @@ class Program:
             }
             if step.binding.mapping.reads_values:
                 found |= evaluate(step, values | found, stage.walk)
-                position += 1
             arrays = [value for value in found.values() if isinstance(value, np.ndarray)]
             history = (stage.identity, *((array.shape, array.tobytes()) for array in arrays))
             values |= found
-            start = _point(plan, position, values)
+            if step.binding.mapping.reads_values:
+                position = plan.after(position, values)
+            start, tensors = _point(plan, position, values)
         return [values[key] for key in plan.results]

@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 
 from kernelry_graph import limits
-from kernelry_graph.attributes import STRING, Array, DType, Function, Shape, Unreadable
+from kernelry_graph.attributes import (
+    RESOURCE,
+    STRING,
+    VARIANT,
+    Array,
+    DType,
+    Function,
+    Shape,
+    Unreadable,
+)
 from kernelry_graph.errors import GraphError, ModelFileError
 from kernelry_graph.formats.schema import DATA_TYPES, REFERENCE_OFFSET
 
@@ -22,6 +31,7 @@ _STORAGE: dict[str, tuple[DType, str]] = {
     **{name: (np.dtype(name), "int_val") for name in ("int8", "int16", "int32", "uint8", "uint16")},
 }
 _NUMBERS = {dtype: DATA_TYPES.index(name) for name, (dtype, _) in _STORAGE.items()}
+_NUMBERS |= {VARIANT: DATA_TYPES.index("variant"), RESOURCE: DATA_TYPES.index("resource")}
 _FIELDS = dict(_STORAGE.values())
 
 

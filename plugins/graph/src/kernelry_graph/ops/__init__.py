@@ -12,6 +12,7 @@ from kernelry_graph.ops import (  # noqa: F401  Importing a family registers it.
     elementwise,
     image,
     indexing,
+    lists,
     matmul,
     normalization,
     pooling,

@@ -1,4 +1,4 @@
-"""Inputs, constants, identities, branches and checks."""
+"""Inputs, constants, identities, branches, loops and checks."""
 
 from typing import Any
 
@@ -32,6 +32,8 @@ def no_op() -> None:
 
 
 @ops.register("Identity Snapshot DeepCopy GuaranteeConst", "T -> T", forwards=True)
+@ops.register("Exit NextIteration", "T -> T", forwards=True)
+@ops.register("LoopCond", "bool -> bool", forwards=True)
 @ops.register("StopGradient", "T -> T", forwards=True, differentiable=False)
 @ops.register("PreventGradient", "T -> T", forwards=True, differentiable=False, ignores="message")
 def identity(x: Value) -> Value:
@@ -62,11 +64,18 @@ def switch(x: Value, condition: Array) -> tuple[Value, Value]:
 
 @ops.register("Merge", "N*T -> output: T, value_index: int32", forwards=True)
 def merge(*branches: Value) -> tuple[Value, int]:
-    return next((value, index) for index, value in enumerate(branches) if value is not None)
+    """The last input that has a value: a loop's variable keeps its first one beside the next."""
+    index = max(index for index, value in enumerate(branches) if value is not None)
+    return branches[index], index
+
+
+@ops.register("Enter", "T -> T", forwards=True, ignores="is_constant parallel_iterations")
+def enter(x: Value, *, frame_name: str) -> Value:
+    return x
 
 
 def _printed(value: Any, count: int) -> str:
-    if not isinstance(value, np.ndarray):
+    if isinstance(value, kr.Tensor):
         return f"<{value.dtype}{list(value.shape)}>"
     if value.dtype == STRING:
         return " ".join(text.decode(errors="replace") for text in value.flat[:count])
