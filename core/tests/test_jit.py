@@ -148,6 +148,25 @@ def test_a_shape_that_depends_on_data_runs_unrecorded_with_a_warning():
     assert function(kr.asarray([-1, -1, 3])).tolist() == [3]
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_output_whose_shape_depends_on_data_is_recorded_if_it_is_only_returned():
+    boxes = kr.asarray([[0, 0, 1, 1], [0, 0, 1, 1.1], [2, 2, 3, 3]])
+    detect, calls = counted(lambda x: kr.non_max_suppression(boxes, x * 2, 9, score_threshold=1))
+    found = [detect(kr.asarray(x)) for x in ([1.0, 2.0, 3.0], [3.0, 2.0, 0.0], [0.0] * 3)]
+    assert [places.tolist() for places, _ in found] == [[2, 1], [0], []]
+    assert ([scores.tolist() for _, scores in found], len(calls)) == ([[6, 4], [6], []], 1)
+
+
+@pytest.mark.parametrize("use", [len, kr.sum, lambda x: x.size, lambda x: kr.Variable(x).size])
+def test_any_use_of_such_an_output_sees_its_real_shape(use):
+    def function(x):
+        return use(kr.run_kernel("Where", [x]))
+
+    jitted, masks = kr.jit(function), kr.asarray([[True, False, True], [False, True, False]])
+    with pytest.warns(kr.RecordingWarning, match=r"test_jit\.py:\d+ calls Where"):
+        assert [int(jitted(mask)) for mask in masks] == [int(function(mask)) for mask in masks]
+
+
 @dataclasses.dataclass
 class Counter:
     total: kr.Variable

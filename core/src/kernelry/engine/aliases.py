@@ -1,14 +1,12 @@
 """New tensor objects for existing values, by which tapes tell one use from another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kernelry import trees
 from kernelry.engine.context import get_state
 from kernelry.engine.selection import active_device
-from kernelry.engine.tape import (
-    give_tokens,
-)
+from kernelry.engine.tape import give_tokens
 from kernelry.engine.tensor import Tensor
 
 
@@ -57,7 +55,7 @@ def renewed(tree: Any) -> tuple[Any, list[Tensor], Callable[[Sequence[Any]], Any
     return arrange(outputs), outputs, arrange
 
 
-def adopt_in_scope(tensors: list[Tensor]) -> None:
+def adopt_in_scope(tensors: Iterable[Tensor]) -> None:
     """Hand tensors to the `tidy` scope, if there is one."""
     scope = get_state().scope
     if scope is not None:

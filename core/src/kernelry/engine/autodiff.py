@@ -6,22 +6,11 @@ from typing import Any
 
 from kernelry import trees
 from kernelry.dtypes import is_differentiable
-from kernelry.engine.aliases import (
-    adopt_in_scope,
-    bring_here,
-    fresh_alias,
-    tensors_in,
-)
+from kernelry.engine.aliases import adopt_in_scope, bring_here, fresh_alias, tensors_in
 from kernelry.engine.context import get_state
 from kernelry.engine.conversion import as_tensor, asarray
 from kernelry.engine.dispatch import dispatch
-from kernelry.engine.tape import (
-    Pull,
-    Source,
-    Tape,
-    give_tokens,
-    zeros,
-)
+from kernelry.engine.tape import Pull, Source, Tape, give_tokens, zeros
 from kernelry.engine.tensor import Tensor, Variable
 from kernelry.errors import GradientError
 

@@ -7,22 +7,12 @@ from typing import Any
 import numpy as np
 
 from kernelry import trees
-from kernelry.engine.aliases import (
-    bring_here,
-    renewed,
-    snapshot,
-    tensors_in,
-)
+from kernelry.engine.aliases import renewed, snapshot, tensors_in
 from kernelry.engine.context import changed, get_state
 from kernelry.engine.conversion import asarray
-from kernelry.engine.tape import (
-    Pull,
-    Source,
-    Tape,
-    missing_pull,
-    recomputing_pull,
-)
-from kernelry.engine.tensor import Tensor, Variable
+from kernelry.engine.tape import Pull, Source, Tape, missing_pull, recomputing_pull
+from kernelry.engine.tensor import Tensor
+from kernelry.engine.variable_views import VariableLog, VariableReplay
 from kernelry.errors import GradientError
 
 
@@ -50,10 +40,8 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         args = snapshot(trees.map_leaves(_array_as_tensor, args))
-        inputs, (_, structure) = (
-            tensors_in(args),
-            trees.flatten(args[0] if len(args) == 1 else args),
-        )
+        inputs = tensors_in(args)
+        _, structure = trees.flatten(args[0] if len(args) == 1 else args)
         tapes = get_state().tapes
         # Only an outer tape, which differentiates `backward`, needs to know what it saved.
         probe = _Probe(tapes[-1:])
@@ -88,7 +76,7 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         if not state.tapes:
             return function(*args, **kwargs)
         saved = snapshot((args, kwargs))
-        probe, log = _Probe(state.tapes), _VariableLog()
+        probe, log = _Probe(state.tapes), VariableLog()
         with changed(tapes=(probe,), variables=log):
             returned = function(*args, **kwargs)
             probe.watches(tensors_in(returned))
@@ -100,7 +88,7 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
                 recorder.round += 1
             tapes = get_state().tapes
             second = _Probe(tapes[-1:])
-            with changed(tapes=(second, *tapes), variables=_VariableReplay(log.first_values)):
+            with changed(tapes=(second, *tapes), variables=VariableReplay(log.first_values)):
                 outputs = tensors_in(function(*again, **keywords))
             second.watches(outputs)
             if any(second.tracks(token) and token not in second.sources for token in probe.sources):
@@ -129,54 +117,17 @@ class _Probe(Tape):
     def tracks(self, token: object) -> bool:
         return any(tape.tracks(token) for tape in self._outer)
 
-    def watches(self, tensors: Iterable[Tensor]) -> bool:
+    def watches(self, tensors: Sequence[Tensor]) -> bool:
         self._note(Source(tensor._token, tensor._meta, "an input") for tensor in tensors)
         return False
 
-    def add(self, label: str, outputs: Sequence[Tensor], pulls: Iterable[Pull]) -> None:
+    def add(self, label: str, outputs: Sequence[Tensor], pulls: Sequence[Pull]) -> None:
         self._note(source for pull in pulls for source in pull.sources)
 
     def _note(self, sources: Iterable[Source]) -> None:
         for source in sources:
             if self.tracks(source.token):
                 self.sources[source.token] = source
-
-
-class _VariableLog:
-    """Notes the value that each variable had when a function first touched it."""
-
-    def __init__(self) -> None:
-        self._outer = get_state().variables
-        self.first_values: dict[Variable, Tensor] = {}
-
-    def read(self, variable: Variable) -> Tensor:
-        if self._outer is not None:
-            value = self._outer.read(variable)
-        else:
-            bring_here(variable)
-            value = Tensor(variable._meta, variable._storage, variable._token)
-        self.first_values.setdefault(variable, value)
-        return value
-
-    def write(self, variable: Variable, value: Tensor) -> None:
-        self.read(variable)
-        if self._outer is not None:
-            self._outer.write(variable, value)
-        else:
-            variable._bind(value._storage, value._token)
-
-
-class _VariableReplay:
-    """Gives variables their logged values, and keeps assignments to itself."""
-
-    def __init__(self, values: dict[Variable, Tensor]) -> None:
-        self._values, self._rest = dict(values), _VariableLog()
-
-    def read(self, variable: Variable) -> Tensor:
-        return self._values[variable] if variable in self._values else self._rest.read(variable)
-
-    def write(self, variable: Variable, value: Tensor) -> None:
-        self._values[variable] = value
 
 
 def _array_as_tensor(leaf: Any) -> Any:

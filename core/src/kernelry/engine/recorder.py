@@ -19,7 +19,22 @@ if TYPE_CHECKING:
 
 
 class UnknownShapeError(RecordingError):
-    """A recorded function called a kernel whose output's shape depends on data."""
+    """A recorded function used an output whose shape depends on data."""
+
+
+class _Unsized(Tensor):
+    """Stands for such an output. It can be returned, but any other use needs its Meta."""
+
+    __slots__ = ("origin",)
+    origin: str
+
+    @property
+    def _meta(self) -> Meta:
+        raise UnknownShapeError(self.origin)
+
+    @_meta.setter
+    def _meta(self, meta: Meta) -> None:
+        pass
 
 
 class _StandIn(NamedTuple):
@@ -71,6 +86,10 @@ class Recorder:
         self.metas.append(meta)
         return self._tensor(len(self.metas) - 1, token)
 
+    def argument(self, tensor: Tensor) -> Tensor:
+        """The stand-in for a tensor or variable that each replay is given anew."""
+        return self.stand_in(tensor._meta, object())
+
     def lift(self, tensor: Tensor) -> Tensor:
         """The stand-in for any tensor."""
         return self._tensor(self.value_of(tensor), tensor._current()._token)
@@ -101,12 +120,8 @@ class Recorder:
 
     def add(self, call: KernelCall, plan: "Plan | None", inputs: Sequence[Tensor]) -> list[Tensor]:
         """Record one call, and give stand-ins for its outputs."""
-        if any(size < 0 for meta in call.outputs for size in meta.shape):
-            raise UnknownShapeError(
-                f"{user_line()} calls {call.kernel}, whose output's shape depends on data"
-            )
         values = tuple(map(self.value_of, inputs))
-        outputs = [self.stand_in(meta) for meta in call.outputs]
+        outputs = [self._output(call, meta) for meta in call.outputs]
         chosen = (plan.kernel_func, plan.run) if plan else (None, None)
         step = Step(call, values, tuple(map(self.value_of, outputs)), *chosen)
         self.steps.append(step)
@@ -116,11 +131,21 @@ class Recorder:
     def read(self, variable: Variable) -> Tensor:
         if variable not in self._variable_values:
             self.read_variables[variable] = len(self.metas)
-            self._variable_values[variable] = self.stand_in(variable._meta, variable._token)
+            self._variable_values[variable] = self.argument(variable)
         return self._variable_values[variable]
 
     def write(self, variable: Variable, value: Tensor) -> None:
         self._variable_values[variable] = self.written[variable] = self.lift(value)
+
+    def _output(self, call: KernelCall, meta: Meta) -> Tensor:
+        if -1 not in meta.shape:
+            return self.stand_in(meta)
+        origin = f"{user_line()} calls {call.kernel}, whose output's shape depends on data"
+        if self.device is None:
+            raise UnknownShapeError(origin)
+        unsized = _Unsized(meta, self.stand_in(meta)._storage)
+        unsized.origin = origin
+        return unsized
 
     def _tensor(self, value: int, token: object) -> Tensor:
         meta = self.metas[value]

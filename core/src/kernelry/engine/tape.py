@@ -24,10 +24,14 @@ class Source(NamedTuple):
 
 
 class Pull(NamedTuple):
-    """A function from the outputs' gradients to a gradient, or None, for each of `sources`."""
+    """A function from the outputs' gradients to a gradient, or None, for each of `sources`.
+
+    An output that has no gradient is given zeros, or None if the function `takes_none`.
+    """
 
     function: Callable[[list[Tensor | None]], Sequence[Any]]
     sources: list[Source]
+    takes_none: bool = False
 
 
 class _Entry(NamedTuple):
@@ -48,7 +52,11 @@ class Tape:
         with changed(tapes=(*get_state().tapes, self)):
             return function(*args, **kwargs)
 
-    def watches(self, tensors: Iterable[Tensor]) -> bool:
+    def watch(self, token: object) -> None:
+        """Watch one more value."""
+        self._tracked.add(token)
+
+    def watches(self, tensors: Sequence[Tensor]) -> bool:
         """Whether any of these tensors depends on a watched value."""
         return not self._tracked.isdisjoint([tensor._token for tensor in tensors])
 
@@ -56,7 +64,7 @@ class Tape:
         """Whether a value is watched, or depends on one that is."""
         return token in self._tracked
 
-    def add(self, label: str, outputs: Sequence[Tensor], pulls: Iterable[Pull]) -> None:
+    def add(self, label: str, outputs: Sequence[Tensor], pulls: Sequence[Pull]) -> None:
         """Keep those pulls that lead to watched values. `outputs` were given their tokens."""
         wanted = [pull for pull in pulls if any(self.tracks(s.token) for s in pull.sources)]
         if wanted:
@@ -108,8 +116,9 @@ class Tape:
         given = [gradients.pop(token, None) for token, _ in entry.outputs]
         if all(each is None for each in given):
             return
+        fill = not all(pull.takes_none for pull in entry.pulls)
         dys = [
-            zeros(meta) if dy is None and token is not None else dy
+            zeros(meta) if fill and dy is None and token is not None else dy
             for dy, (token, meta) in zip(given, entry.outputs, strict=True)
         ]
         for pull in entry.pulls:
@@ -158,7 +167,7 @@ def recomputing_pull(function: Callable[[], Sequence[Tensor]], sources: list[Sou
         gradients = tape.backward(zip(tokens, dys, strict=True))
         return [gradients.get(source.token) for source in distinct]
 
-    return Pull(pull, distinct)
+    return Pull(pull, distinct, takes_none=True)
 
 
 def _composite_pull(call: KernelCall, inputs: list[Tensor], sources: list[Source]) -> Pull:

@@ -7,24 +7,26 @@ import types
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from kernelry import trees
-from kernelry.engine.context import changed, get_state, warn
+from kernelry.engine.context import get_state, warn
 from kernelry.engine.conversion import asarray
 from kernelry.engine.device import Device
 from kernelry.engine.recorder import Recorder, UnknownShapeError
 from kernelry.engine.selection import active_device, fallback_policy
+from kernelry.engine.tape import Tape
 from kernelry.engine.tensor import Tensor, Variable
 from kernelry.errors import RecordingError, RecordingWarning
-from kernelry.recording.replay import Replay
-from kernelry.recording.simplification import simplify
+from kernelry.recording.differentiation import DifferentiableFunction
+from kernelry.recording.function import RecordedFunction
 from kernelry.registry import registry
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+_Recording: TypeAlias = RecordedFunction | DifferentiableFunction
 
 MAX_RECORDINGS = 64
 RECORDINGS_BEFORE_WARNING = 8
@@ -38,7 +40,8 @@ def jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     function reads or assigns, random state included, are its state; other tensors that it closes
     over are constants. Pass what changes from call to call as a 0-d tensor.
 
-    Inside `grad`, `debug` or another `jit`, the function is simply called, so that they see it.
+    Inside `grad`, its backward pass is recorded and replayed too. Inside a second `grad`, a
+    checkpoint, a custom gradient, `debug` or another `jit`, it is simply called, so they see it.
 
     >>> import kernelry as kr
     >>> total = kr.Variable(0.0)
@@ -87,50 +90,42 @@ class _Jitted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = get_state()
-        if state.tapes or state.variables or state.debugging:
+        plain_tape = len(state.tapes) == 1 and type(state.tapes[0]) is Tape
+        if (state.tapes and not plain_tape) or state.variables or state.debugging:
             return self._function(*args, **kwargs)
         device = active_device()
         leaves, structure = trees.flatten((args, kwargs))
         leaves = [asarray(x) if isinstance(x, np.ndarray | np.generic) else x for x in leaves]
-        key = (device, fallback_policy(), registry.version, structure, *map(_signature, leaves))
+        circumstances = (device, fallback_policy(), registry.version, plain_tape)
+        key = (circumstances, structure, *map(_signature, leaves))
+        recording = self._find(key, device, structure, leaves)
+        if isinstance(recording, DifferentiableFunction):
+            # Which variables matter is known only once the function has been recorded.
+            watched = recording.watched_now(leaves)
+            if watched != recording.watched:
+                recording = self._find((key, watched), device, structure, leaves)
+        if recording is None or not recording.replayable:
+            args, kwargs = trees.unflatten(structure, leaves)
+            return self._function(*args, **kwargs)
+        return recording(leaves)
+
+    def _find(
+        self, key: Hashable, device: Device, structure: Hashable, leaves: list[Any]
+    ) -> _Recording | None:
         try:
-            recording = self._recordings[key]
+            return self._recordings[key]
         except KeyError:
-            recording = self._record(key, device, structure, leaves)
+            pass
         except TypeError as error:
             raise RecordingError(
                 f"an argument of {self._name} cannot be part of a signature ({error}); pass "
                 "tensors, arrays, hashable values, and lists, tuples and dicts of those"
             ) from None
-        if recording is None:
-            args, kwargs = trees.unflatten(structure, leaves)
-            return self._function(*args, **kwargs)
-        return recording(leaves)
-
-    def _record(
-        self, key: Hashable, device: Device, structure: Hashable, leaves: list[Any]
-    ) -> "_Recording | None":
         with self._lock:
             if key in self._recordings:
                 return self._recordings[key]
-            if self._version != registry.version:
-                self._recordings.clear()
-                self._made.clear()
-                self._version = registry.version
-            if len(self._recordings) >= MAX_RECORDINGS:
-                del self._recordings[next(iter(self._recordings))]
-            self._counts[device.label] += 1
-            if self._counts[device.label] == RECORDINGS_BEFORE_WARNING:
-                self._warn(
-                    f"has been recorded {RECORDINGS_BEFORE_WARNING} times. Each new shape or "
-                    "Python value records it again; pass what changes as a 0-d tensor, and keep "
-                    "shapes fixed"
-                )
-            try:
-                recording = _Recording(self._function, device, structure, leaves)
-            except UnknownShapeError as error:
-                self._warn(f"runs unrecorded: {error}")
-                recording = None
+            self._make_room(device)
+            recording = self._record(device, structure, leaves)
             # Variables made on the first call alone are lasting state, which the next recording
             # reads. Only those that are made again are the function's own temporaries.
             if recording is not None and recording.made_variables and key not in self._made:
@@ -139,61 +134,34 @@ class _Jitted:
                 self._recordings[key] = recording
             return recording
 
+    def _make_room(self, device: Device) -> None:
+        if self._version != registry.version:
+            self._recordings.clear()
+            self._made.clear()
+            self._version = registry.version
+        if len(self._recordings) >= MAX_RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        self._counts[device.label] += 1
+        if self._counts[device.label] == RECORDINGS_BEFORE_WARNING:
+            self._warn(
+                f"has been recorded {RECORDINGS_BEFORE_WARNING} times. Each new shape or Python "
+                "value records it again; pass what changes as a 0-d tensor, and keep shapes fixed"
+            )
+
+    def _record(self, device: Device, structure: Hashable, leaves: list[Any]) -> _Recording | None:
+        try:
+            if get_state().tapes:
+                return DifferentiableFunction(device, self._function, structure, leaves)
+            return RecordedFunction(Recorder(device), self._function, structure, leaves)
+        except UnknownShapeError as error:
+            self._warn(
+                f"runs unrecorded: {error}, and goes on to use it. Jit the part before that call "
+                "on its own, or keep shapes fixed with kr.where"
+            )
+            return None
+
     def _warn(self, message: str) -> None:
         warn(f"the jitted {self._name} {message}", RecordingWarning)
-
-
-class _Recording:
-    """One signature of a function: where its inputs come from and where its outputs go."""
-
-    def __init__(
-        self, function: Callable[..., Any], device: Device, structure: Hashable, leaves: list[Any]
-    ) -> None:
-        recorder = Recorder(device)
-        stand_ins = {
-            n: recorder.stand_in(x._meta) for n, x in enumerate(leaves) if type(x) is Tensor
-        }
-        self._arguments = {n: recorder.value_of(x) for n, x in stand_ins.items()}
-        args, kwargs = trees.unflatten(
-            structure, [stand_ins.get(n, x) for n, x in enumerate(leaves)]
-        )
-        returned, self._structure = trees.flatten(recorder.run(function, *args, **kwargs))
-        self._places = [n for n, leaf in enumerate(returned) if isinstance(leaf, Tensor)]
-        self._others = [None if isinstance(leaf, Tensor) else leaf for leaf in returned]
-        self._changed = [
-            n
-            for n, x in stand_ins.items()
-            if not x.disposed and recorder.value_of(x) != self._arguments[n]
-        ]
-        self._assigned, self.made_variables = list(recorder.written), recorder.made_variables
-        results = [
-            *(returned[place] for place in self._places),
-            *(stand_ins[n] for n in self._changed),
-            *recorder.written.values(),
-        ]
-        with changed(variables=recorder):
-            outputs = [recorder.value_of(result) for result in results]
-        self._variables = {value: each for each, value in recorder.read_variables.items()}
-        expendable = [value for value, each in self._variables.items() if each in recorder.written]
-        steps, outputs = simplify(recorder, outputs)
-        self._replay = Replay(device, recorder, steps, outputs, expendable)
-
-    def __call__(self, leaves: list[Any]) -> Any:
-        inputs: dict[int, Tensor] = {value: leaves[n] for n, value in self._arguments.items()}
-        inputs.update(self._variables)
-        outputs = iter(self._replay(inputs))
-        returned: list[Any] = list(self._others)
-        for place in self._places:
-            returned[place] = next(outputs)
-            returned[place]._token = None
-        for n in self._changed:
-            leaves[n]._bind(next(outputs)._storage, None)
-        for variable in self._assigned:
-            variable._bind(next(outputs)._storage, object())
-        scope = get_state().scope
-        if scope is not None:
-            scope.adopt(returned[place] for place in self._places)
-        return trees.unflatten(self._structure, returned)
 
 
 def _signature(leaf: Any) -> Hashable:

@@ -44,12 +44,13 @@ class Replay:
 
     def __init__(
         self,
-        device: Device,
         recorder: Recorder,
         steps: Sequence[Step],
         outputs: Sequence[int],
         expendable: Collection[int],
     ) -> None:
+        device = recorder.device
+        assert device is not None
         self._device, self._metas, self._outputs = device, recorder.metas, outputs
         self._captured = recorder.captured
         self._owned = {*expendable, *(value for step in steps for value in step.outputs)}
