@@ -5,6 +5,7 @@ import importlib.util
 import math
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -16,9 +17,10 @@ import pytest
 
 import kernelry as kr
 import kernelry_graph as kg
-from kernelry_graph.pool import cores, crew, strategy
+from kernelry_graph.pool import cores, crew, ray_connection, strategy
 
 PATIENCE = 120
+FREE = {"num_cpus": 0}
 TWO_CORES = pytest.mark.skipif(cores.share(0).count < 2, reason="needs two cores")
 
 
@@ -259,11 +261,25 @@ def test_errors_keep_their_details_between_processes():
     assert pickle.loads(pickle.dumps(kg.UnsupportedOpsError("no", ("Qr",)))).ops == ("Qr",)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="the extra 'ray' is not installed")
-def test_actors_of_a_private_ray_answer_and_are_replaced(path, monkeypatch):
+@pytest.fixture
+def local_ray(monkeypatch):
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("the extra 'ray' is not installed")
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    with kg.InferencePool(path, "ray", workers=2, actor_options={"num_cpus": 0}) as pool:
+
+
+def test_actors_of_a_private_ray_answer_are_replaced_and_outlast_another_pool(path, local_ray):
+    handler = signal.getsignal(signal.SIGTERM)
+    with (
+        kg.InferencePool(path, "ray", workers=1, actor_options=FREE) as first,
+        kg.InferencePool(path, "ray", workers=2, actor_options=FREE) as pool,
+    ):
         assert sys.modules["ray"].util.get_node_ip_address() == "127.0.0.1"
+        assert signal.getsignal(signal.SIGTERM) == handler
+        first.close()
+        assert sys.modules["ray"].is_initialized()
+        with pytest.raises(kr.InvalidArgumentError, match="num_cores"):
+            kg.InferencePool(path, "ray", actor_options={"num_cores": 1})
         psutil.Process(pool.pids[0]).kill()
         futures = [pool.submit(feed(value)) for value in range(50)]
         assert [each.result(PATIENCE)["y:0"] for each in futures] == list(range(0, 100, 2))
@@ -273,3 +289,23 @@ def test_actors_of_a_private_ray_answer_and_are_replaced(path, monkeypatch):
         pids = pool.pids
     until(lambda: all(map(is_gone, pids)))
     assert not sys.modules["ray"].is_initialized()
+
+
+def test_the_callers_ray_is_left_running_and_never_started_again(path, local_ray, monkeypatch):
+    with contextlib.closing(ray_connection.Connection()) as own:
+        restarts = []
+        monkeypatch.setattr(own.ray, "init", lambda: restarts.append(1) or 1 / 0)
+        everything = {"num_cpus": own.ray.cluster_resources()["CPU"]}
+        with kg.InferencePool(path, "ray", actor_options=everything) as pool:
+            assert pool.workers == 1 and pool.infer(feed(1))["y:0"].flags.writeable
+        assert own.is_open()
+        with kg.InferencePool(path, "ray", workers=1, actor_options=FREE) as pool:
+            own.close()
+            with pytest.raises(kg.WorkerError, match="Ray was shut down"):
+                pool.infer(feed(1), timeout=PATIENCE)
+        assert not restarts
+
+
+def test_ray_may_not_restart_an_actor_without_its_model(path):
+    with pytest.raises(kr.InvalidArgumentError, match="max_restarts"):
+        kg.InferencePool(path, "ray", actor_options={"max_restarts": -1})

@@ -52,7 +52,7 @@ class InferencePool:
         strategy: `"workers"` for processes with one compute thread each, `"parallel"` for one
             session on all cores or the GPU, `"ray"` for actors, or `"auto"`. The choice and its
             cause are in the attributes `strategy` and `reason`.
-        workers: The number of processes or actors; by default one for each core.
+        workers: The number of processes or actors; by default as many as there is room for.
         reserve_cores: How many of this machine's cores are kept free for the caller.
         independent_rows: A promise that row i of each output depends only on row i of the feeds,
             which lets waiting requests be merged into one call of up to `max_batch_rows` rows.
@@ -104,8 +104,8 @@ class InferencePool:
         if self.strategy == "parallel" and (share.whole_machine or settings.backend != "cpu"):
             make_worker = functools.partial(ThreadWorker, model, settings)
         elif self.strategy == "ray":
-            cluster = Cluster(Assignment(pickle.dumps(model), settings), dict(actor_options or {}))
-            self.workers = workers or cluster.cores
+            cluster = Cluster(Assignment(pickle.dumps(model), settings), actor_options or {})
+            self.workers = workers or cluster.capacity
             make_worker = functools.partial(RayWorker, cluster)
         else:
             # BLAS has started its threads here, so only a new process can be held to fewer cores.

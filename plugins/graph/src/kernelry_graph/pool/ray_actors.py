@@ -1,23 +1,21 @@
 """Workers that are actors on a Ray cluster."""
 
 import contextlib
-import importlib
 import os
-import sys
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-from kernelry_graph.errors import PoolError, WorkerError
+import kernelry as kr
+from kernelry_graph.errors import WorkerError
 from kernelry_graph.pool.process import portable_error
+from kernelry_graph.pool.ray_connection import connected
 from kernelry_graph.pool.requests import Arrays
 from kernelry_graph.pool.workers import Assignment, WorkerLostError
 
 _START_SECONDS = 120
 
-# The second keeps Ray on loopback on any system, if it is set before Ray is imported.
-_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# An actor that Ray restarted would have no model, and a detached one would outlive its pool.
+_RESERVED_OPTIONS = ("max_restarts", "max_task_retries", "lifetime", "name", "get_if_exists")
 
 
 class _Actor:
@@ -38,73 +36,46 @@ class _Actor:
             return portable_error(error)
 
 
-@contextlib.contextmanager
-def _environment(changes: dict[str, str]) -> Iterator[dict[str, str]]:
-    """Set variables for the processes that a block starts, and yield what they replaced."""
-    replaced = {name: os.environ[name] for name in changes if name in os.environ}
-    os.environ.update(changes)
-    try:
-        yield replaced
-    finally:
-        for name in changes:
-            del os.environ[name]
-        os.environ.update(replaced)
-
-
-def _import_ray() -> Any:
-    try:
-        return importlib.import_module("ray")
-    except ImportError:
-        raise PoolError("it is not installed; pip install 'kernelry-graph[ray]'") from None
+def _fitting_actors(options: Mapping[str, Any], resources: Mapping[str, float]) -> int:
+    """How many actors a cluster's resources can hold; one for each CPU if they ask for none."""
+    needs = {"CPU": options["num_cpus"], "GPU": options.get("num_gpus")}
+    needs |= options.get("resources") or {}
+    counts = {name: int(resources.get(name, 0) / need) for name, need in needs.items() if need}
+    # An autoscaler may add a node for the first.
+    return max(min(counts.values(), default=int(resources.get("CPU", 1))), 1)
 
 
 class Cluster:
-    """A connection to Ray: the caller's, one to `RAY_ADDRESS`, or a local instance of our own."""
+    """One pool's share of Ray: its model in the object store, and its class of actors."""
 
-    def __init__(self, assignment: Assignment, actor_options: dict[str, Any]) -> None:
-        self._resources = contextlib.ExitStack()
-        self.actor_environment: dict[str, str] = {}
-        if "ray" in sys.modules and _import_ray().is_initialized():
-            self.ray = _import_ray()
-        else:
-            try:
-                if os.environ.get("RAY_ADDRESS"):
-                    self._connect()
-                else:
-                    self._start_local()
-            except Exception as error:  # Ray raises plain Exceptions too.
-                self.close()
-                raise PoolError(f"cannot start or reach Ray: {error}") from error
-        self.assignment = self.ray.put(assignment)
-        self.cores = int(self.ray.cluster_resources().get("CPU", 1))
+    def __init__(self, assignment: Assignment, actor_options: Mapping[str, Any]) -> None:
+        if reserved := [name for name in _RESERVED_OPTIONS if actor_options.get(name)]:
+            raise kr.InvalidArgumentError(
+                f"actor_options cannot have {reserved[0]!r}: the pool itself makes, replaces and "
+                "ends its actors, and repeats their calls"
+            )
         # Ray gives an actor as many BLAS threads as it has CPUs.
-        self.actor_class = self.ray.remote(_Actor).options(**{"num_cpus": 1, **actor_options})
-
-    def _connect(self, *address: str) -> None:
-        self.ray = _import_ray()
-        self._resources.callback(self.ray.shutdown)
-        self.ray.init(*address, include_dashboard=False)
-
-    def _start_local(self) -> None:
-        # Even with usage statistics off, Ray asks the cloud providers' metadata addresses who
-        # hosts it, unless the home folder has a cluster configuration. So it gets an empty one.
-        home = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="kernelry-ray-"))
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}", encoding="utf-8")
-        with _environment({**_PRIVATE, "HOME": home, "USERPROFILE": home}) as replaced:
-            self._connect("local")
-        self.actor_environment = replaced
-
-    def close(self) -> None:
-        """Disconnect, if the connection is ours."""
-        self._resources.close()
+        options = {"num_cpus": 1, **actor_options}
+        with contextlib.ExitStack() as resources:
+            self.connection = resources.enter_context(connected())
+            ray = self.connection.ray
+            try:
+                self.actor_class = ray.remote(_Actor).options(**options)
+            except (TypeError, ValueError) as error:
+                raise kr.InvalidArgumentError(f"Ray refuses the actor_options: {error}") from None
+            self.assignment = ray.put(assignment)
+            self.capacity = _fitting_actors(options, ray.cluster_resources())
+            self.close = resources.pop_all().close
 
 
 class RayWorker:
     """The handle on one actor. The pool, not Ray, replaces it and repeats its calls."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._ray = cluster.ray
+        self._cluster, self._connection = cluster, cluster.connection
+        self._ray = cluster.connection.ray
+        if not self._connection.is_open():
+            raise WorkerError("Ray was shut down before the pool was closed")
         self._actor = cluster.actor_class.remote()
         self.pid: int | None = None
 
@@ -124,19 +95,19 @@ class RayWorker:
 
     def start(self) -> None:
         started = self._actor.start.remote(
-            self._cluster.assignment, self._cluster.actor_environment
+            self._cluster.assignment, self._connection.actor_environment
         )
         self.pid = self._result(started, _START_SECONDS)
 
     def alive(self) -> bool:
-        return True  # Asking costs as much as a call, which finds out too.
+        return self._connection.is_open()  # Asking the actor costs a call, which finds out too.
 
     def run(self, feeds: Arrays, outputs: tuple[str, ...] | None) -> Arrays:
         results = self._result(self._actor.run.remote(feeds, outputs))
         return {name: value.copy() for name, value in results.items()}  # Ray's are read-only.
 
     def kill(self) -> None:
-        if self._ray.is_initialized():
+        if self._connection.is_open():
             self._ray.kill(self._actor)
 
     close = kill
