@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import kernelry as kr
 import kernelry_nn as nn
 from kernelry_nn.storage import journal
 from kernelry_nn.training.trainer import Trainer
@@ -79,6 +80,33 @@ def test_a_full_disk_gives_an_error_and_loses_no_checkpoint(
     assert weights(trained) == weights(first_run)
     assert nn.load(trained).gpt.config.width == 16
     assert not list(trained.glob("*.next"))
+
+
+def test_a_save_waits_for_a_reader_that_holds_a_file_open(
+    command, text_file, first_run, tmp_path, monkeypatch
+):
+    fail_at(monkeypatch, 4, PermissionError(errno.EACCES, "Access is denied"))
+    command("train", text_file, "--out", tmp_path, "--save-every", 3)
+    assert weights(tmp_path) == weights(first_run)
+
+
+def test_weights_that_a_backend_returns_by_columns_are_saved_by_rows(
+    command, text_file, first_run, tmp_path, monkeypatch
+):
+    numpy = kr.Tensor.numpy
+    monkeypatch.setattr(kr.Tensor, "numpy", lambda x: np.asarray(numpy(x), order="F"))
+    command("train", text_file, "--out", tmp_path)
+    assert weights(tmp_path) == weights(first_run)
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+def test_a_file_system_without_locks_can_hold_a_run(command, text_file, tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", unsupported)
+    command("train", text_file, "--out", tmp_path)
+    assert nn.load(tmp_path).gpt.config.width == 16
 
 
 def test_ctrl_c_saves_a_checkpoint_to_resume_from(command, text_file, first_run, tmp_path):

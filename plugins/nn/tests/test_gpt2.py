@@ -80,3 +80,37 @@ def test_a_file_that_was_cut_short_is_named(folder, name):
     os.truncate(folder / name, (folder / name).stat().st_size // 2)
     with pytest.raises(nn.CheckpointError, match=name):
         nn.load(folder)
+
+
+def test_bfloat16_weights_in_shards_load_exactly(folder):
+    ml_dtypes = pytest.importorskip("ml_dtypes")
+    weights = safetensors.numpy.load((folder / "model.safetensors").read_bytes())
+    (folder / "model.safetensors").unlink()
+    tokens = np.random.default_rng(0).normal(size=(260, 8)).astype(ml_dtypes.bfloat16)
+    del weights["wte.weight"]
+    files = dict.fromkeys(weights, "rest.safetensors") | {"wte.weight": "tokens.safetensors"}
+    safetensors.numpy.save_file({"wte.weight": tokens}, folder / "tokens.safetensors")
+    safetensors.numpy.save_file(weights, folder / "rest.safetensors")
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    loaded = nn.load(folder).gpt.parameters()["tokens.weight"].numpy()
+    np.testing.assert_array_equal(loaded, tokens.astype(np.float32))
+    for name, cause in ("gone.safetensors", "gone.safetensors is missing"), ("../a", "outside"):
+        index.write_text(json.dumps({"weight_map": files | {"wte.weight": name}}))
+        with pytest.raises(nn.CheckpointError, match=cause):
+            nn.load(folder)
+
+
+def test_quantised_weights_are_refused_by_their_dtype(folder):
+    weights = {"wte.weight": np.ones((260, 8), np.int8)}
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    with pytest.raises(nn.CheckpointError, match=r"wte\.weight as I8"):
+        nn.load(folder)
+
+
+def test_a_token_number_that_the_model_lacks_is_refused(folder):
+    content = json.loads((folder / "tokenizer.json").read_text("utf-8"))
+    content["model"]["vocab"]["~"] = 999
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    with pytest.raises(nn.CheckpointError, match="has 1000 tokens"):
+        nn.load(folder)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
@@ -56,7 +57,9 @@ class Record:
 
 
 def _serialize(variables: Mapping[str, kr.Variable]) -> bytes:
-    return safetensors.numpy.save({name: x.numpy() for name, x in variables.items()})
+    # The library writes an array's memory as it lies, whatever its strides.
+    arrays = {name: np.asarray(x.numpy(), order="C") for name, x in variables.items()}
+    return safetensors.numpy.save(arrays)
 
 
 class Checkpoint:

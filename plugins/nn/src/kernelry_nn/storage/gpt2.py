@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 import numpy as np
-import safetensors.numpy
+import safetensors
 from numpy.typing import NDArray
 
 import kernelry as kr
@@ -19,6 +19,8 @@ from kernelry_nn.text.tokenization import BytePairTokenizer
 
 CONFIG = "config.json"
 _VOCABULARY, _MERGES = "vocab.json", "merges.txt"
+_INDEX, _SHARDS = f"{WEIGHTS}.index.json", "model-*-of-*.safetensors"
+_STORED_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
 
 _LAYER_NAMES = {
     "wte": "tokens",
@@ -32,6 +34,13 @@ _LAYER_NAMES = {
     "mlp.c_proj": "down",
 }
 _TENSOR_NAME = re.compile(r"(?:transformer\.)?(?:h\.(\d+)\.)?(.+)\.(weight|bias)")
+
+
+@dataclass(frozen=True)
+class _Index:
+    """The file of each tensor of a sharded model."""
+
+    weight_map: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -89,10 +98,12 @@ def download(name: str) -> Path:
     """The folder of a model from the Hugging Face hub, which is fetched once and then cached."""
     from huggingface_hub import snapshot_download
 
-    wanted = CONFIG, WEIGHTS, TOKENIZER, _VOCABULARY, _MERGES
+    wanted = CONFIG, WEIGHTS, _INDEX, _SHARDS, TOKENIZER, _VOCABULARY, _MERGES
     with contextlib.suppress(OSError, ValueError):
         cached = Path(snapshot_download(name, allow_patterns=list(wanted), local_files_only=True))
-        if all((cached / file).exists() for file in (CONFIG, WEIGHTS, TOKENIZER)):
+        if all(
+            file.exists() for file in (cached / CONFIG, cached / TOKENIZER, *_weight_files(cached))
+        ):
             return cached
 
     def fetch(*files: str) -> Path:
@@ -117,10 +128,13 @@ def load_gpt2(folder: Path) -> LanguageModel:
             f"the tokeniser in {folder} has {tokenizer.size} tokens, but its model has only "
             f"{config.vocabulary}; use the tokeniser that the model was trained with"
         )
+    weights: dict[str, NDArray[Any]] = {}
+    for path in _weight_files(folder):
+        weights |= _read_weights(path)
     try:
-        return LanguageModel(GPT.from_arrays(config, _read_weights(folder / WEIGHTS)), tokenizer)
+        return LanguageModel(GPT.from_arrays(config, weights), tokenizer)
     except kr.InvalidArgumentError as error:
-        raise CheckpointError(f"{folder / WEIGHTS} does not fit {CONFIG}: {error}") from error
+        raise CheckpointError(f"the weights in {folder} do not fit {CONFIG}: {error}") from error
 
 
 def _read_config(folder: Path) -> GPTConfig:
@@ -143,19 +157,43 @@ def _read_tokenizer(folder: Path) -> BytePairTokenizer:
         ) from error
 
 
+def _weight_files(folder: Path) -> list[Path]:
+    """model.safetensors, or the shards into which `transformers` cuts a large model."""
+    if (folder / WEIGHTS).exists() or not (folder / _INDEX).exists():
+        return [folder / WEIGHTS]
+    try:
+        index = msgspec.json.decode((folder / _INDEX).read_text("utf-8-sig"), type=_Index)
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise CheckpointError(f"{folder / _INDEX} is damaged: {error}") from error
+    names = sorted(set(index.weight_map.values()))
+    if any(Path(name).name != name for name in names):
+        raise CheckpointError(f"{folder / _INDEX} names a file outside its folder")
+    return [folder / name for name in names]
+
+
 def _read_weights(path: Path) -> dict[str, NDArray[Any]]:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing; weights in a pickle (.bin) are never loaded")
     try:
-        tensors = safetensors.numpy.load_file(path)
-    except (TypeError, AttributeError) as error:
-        raise CheckpointError(f"{path} has a dtype that NumPy lacks; save it as float32") from error
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        # As bytes, since the library's NumPy loader cannot read bfloat16.
+        tensors = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
+    except safetensors.SafetensorError as error:
         raise CheckpointError(f"{path} is damaged: {error}. Download it again") from error
     weights = {}
-    for name, array in tensors.items():
-        if ours := parameter_name(name):
-            if array.dtype.kind != "f" or not np.isfinite(array).all():
-                raise CheckpointError(f"{path} is damaged: {name} is not all finite floats")
-            weights[ours] = array
+    for name, tensor in tensors:
+        if not (ours := parameter_name(name)):
+            continue
+        if tensor["dtype"] not in _STORED_DTYPES:
+            raise CheckpointError(
+                f"{path} has {name} as {tensor['dtype']}; save the model unquantised, as one of "
+                f"{', '.join(_STORED_DTYPES)}"
+            )
+        array = np.frombuffer(tensor["data"], _STORED_DTYPES[tensor["dtype"]])
+        if tensor["dtype"] == "BF16":  # the upper half of a float32
+            array = (array.astype(np.uint32) << 16).view(np.float32)
+        if not np.isfinite(array).all():
+            raise CheckpointError(f"{path} is damaged: {name} is not all finite")
+        weights[ours] = array.reshape(tensor["shape"])
     return weights

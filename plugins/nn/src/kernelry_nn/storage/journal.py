@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ VERSION = 1
 
 _STAGED = ".next"
 _MAX_MANIFEST_BYTES = 1 << 20
+_RENAME_WAITS = (0.01, 0.1, 0.5, 1.0, 2.0, 4.0)  # seconds
 
 
 def _digest(content: bytes) -> str:
@@ -101,12 +103,12 @@ class Journal:
             text = json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=2)
             _write(self._staged(MANIFEST), text.encode())
             self._sync_folder()
-            self._staged(MANIFEST).replace(self.folder / MANIFEST)
+            _rename(self._staged(MANIFEST), self.folder / MANIFEST)
             self.record, self._digests = record, digests
             self._sync_folder()
             for name in digests:
                 with contextlib.suppress(FileNotFoundError):
-                    self._staged(name).replace(self.folder / name)
+                    _rename(self._staged(name), self.folder / name)
         except OSError as error:
             with contextlib.suppress(OSError):
                 self.settle()
@@ -123,7 +125,7 @@ class Journal:
                 path.stem in self._digests
                 and _digest(path.read_bytes()) == self._digests[path.stem]
             ):
-                path.replace(self.folder / path.stem)
+                _rename(path, self.folder / path.stem)
             elif path.stem.endswith((".safetensors", ".json")):
                 path.unlink()
 
@@ -138,6 +140,16 @@ class Journal:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Waits for a reader or a virus scanner: Windows cannot replace a file that is open."""
+    for seconds in _RENAME_WAITS:
+        with contextlib.suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(seconds)
+    source.replace(target)
 
 
 def _write(path: Path, content: bytes) -> None:

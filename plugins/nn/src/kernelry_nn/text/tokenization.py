@@ -28,7 +28,7 @@ class Tokenizer(Protocol):
 
     @property
     def size(self) -> int:
-        """The number of different tokens."""
+        """One more than the largest token."""
 
     @property
     def end_token(self) -> int | None:
@@ -160,7 +160,8 @@ class BytePairTokenizer:
 
     @property
     def size(self) -> int:
-        return int(self._inner.get_vocab_size())
+        # The library's own size is a count, and a file's numbers may have gaps.
+        return int(max(self._inner.get_vocab().values(), default=-1)) + 1
 
     @property
     def end_token(self) -> int | None:
