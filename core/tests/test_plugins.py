@@ -69,6 +69,11 @@ def command(*arguments):
         ("aaa", registering("registry.register_kernel('Sqrt', 'cpu', print)"), "already"),
         ("aaa", registering("registry.register_gradient('Sqrt', print)"), "already"),
         ("aaa", registering("registry.register_backend('cpu', print)"), "already"),
+        ("aaa", registering("pass").replace("@kr.hookimpl", ""), "not marked @kr.hookimpl"),
+        ("aaa", registering("pass").replace("_register", "_regster"), "mean kernelry_register"),
+        ("aaa", registering("pass").replace("(registry)", "(registry, extra)"), "extra"),
+        ("aaa", registering("yield").replace("hookimpl", "hookimpl(wrapper=True)"), "wrapper"),
+        ("aaa", registering("yield").replace("hookimpl", "hookimpl(hookwrapper=True)"), "wrapper"),
     ],
     ids=itertools.count(),
 )
@@ -125,6 +130,20 @@ def test_a_plugin_adds_a_command(install):
     source = "@kr.hookimpl\ndef kernelry_commands(app):\n    app.command('hi')(lambda: print('ho'))"
     install("aaa", HEADER + source)
     assert command("hi") == "ho\n"
+
+
+def test_a_hook_follows_pluggys_marks_and_takes_the_arguments_that_it_names(install):
+    for name, marks in {"aaa": "trylast=True", "bbb": "", "ccc": "tryfirst=True"}.items():
+        mark = f"@kr.hookimpl(specname='kernelry_roll', {marks})"
+        install(name, f"{HEADER}{mark}\ndef answer(seen):\n    seen.append({name!r})")
+    kr.call_hook("kernelry_roll", seen=(seen := []), unused=None)
+    assert seen == ["ccc", "bbb", "aaa"]
+
+
+def test_a_hook_that_wants_an_argument_that_is_not_given_is_told_so(install):
+    install("aaa", f"{HEADER}@kr.hookimpl\ndef kernelry_roll(absent): ...")
+    with pytest.warns(kr.PluginWarning, match="must provide argument 'absent'"):
+        kr.call_hook("kernelry_roll")
 
 
 def test_the_listings_say_which_backend_has_which_kernel_and_how(fresh):

@@ -36,11 +36,11 @@ class Machine:
         self.parents, self.stacks, self.handles, self.set_up = {}, {}, [], set()
         self.selected = None
 
-    def candidates(self, backend, name, seen=()):
+    def kernel_candidates(self, backend, name, seen=()):
         found = self.stacks.get((backend, name), [])[::-1]
         parent = self.parents.get(backend)
         if parent and parent not in (*seen, backend):
-            found += self.candidates(parent, name, (*seen, backend))
+            found += self.kernel_candidates(parent, name, (*seen, backend))
         return found
 
     def pick(self):
@@ -108,7 +108,7 @@ class Machine:
 
     def copy(self):
         source, target = self.random.sample(NAMES, 2)
-        lists = {name: self.candidates(source, name) for name in ON_CPU}
+        lists = {name: self.kernel_candidates(source, name) for name in ON_CPU}
         if source not in self.parents and not any(lists.values()):
             with pytest.raises(kr.RegistryError):
                 kr.copy_registered_kernels(source, target)
@@ -130,7 +130,7 @@ class Machine:
     def compute(self):
         backend, name = self.selected or "cpu", self.pick()[1]
         assert kr.get_backend() == backend
-        chosen = next((k for k in self.candidates(backend, name) if not k.declines), None)
+        chosen = next((k for k in self.kernel_candidates(backend, name) if not k.declines), None)
         if chosen is None and backend != "cpu":
             with pytest.raises(kr.MissingKernelError), kr.fallback("error"):
                 kr.run_kernel(name, [4.0])
@@ -149,14 +149,14 @@ class Machine:
 
     def check(self):
         for backend, name, kernel in list(self.set_up):
-            if backend not in self.parents or kernel not in self.candidates(backend, name):
+            if backend not in self.parents or kernel not in self.kernel_candidates(backend, name):
                 self.set_up.remove((backend, name, kernel))
                 self.expected_hook_calls["dispose", kernel.number] += 1
         assert self.hook_calls == self.expected_hook_calls
         assert {each.name for each in kr.backends() if each.plugin is None} == set(self.parents)
         for backend in NAMES:
             listed = {each.kernel_name for each in kr.kernels_for_backend(backend)}
-            assert listed == {name for name in ON_CPU if self.candidates(backend, name)}
+            assert listed == {name for name in ON_CPU if self.kernel_candidates(backend, name)}
         assert [float(tensor) for tensor, _ in self.tensors] == [n for _, n in self.tensors]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from kernelry.errors import DTypeError
 
-__all__ = ["STANDARD", "as_dtype", "dtype_name", "kind_of", "known_dtypes", "promote"]
+__all__ = ["STANDARD", "as_dtype", "dtype_name", "kind_of", "known_dtypes"]
 
 DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = DType | str | type

@@ -21,9 +21,10 @@ class BackendConfig:
     last_resort: tuple[str, ...]
     plugin: str | None
 
-    def stated(self, attribute: str) -> object:
-        """What the factory says of its backend's `buffer_kind` or `emulated`, unstarted."""
-        return getattr(getattr(self.factory, "func", self.factory), attribute, None)
+
+def stated(config: BackendConfig, attribute: str) -> object:
+    """What a factory says of its backend's `buffer_kind` or `emulated`, before it is started."""
+    return getattr(getattr(config.factory, "func", config.factory), attribute, None)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import pluggy
-
-from kernelry import declarations, dtypes, hooks
+from kernelry import declarations, dtypes
 from kernelry.backend import FALLBACK_BACKEND
 from kernelry.declarations import Declaration
-from kernelry.errors import PluginWarning, RegistryError
-from kernelry.registry import ManagedRegistry, Owner, registry
+from kernelry.errors import PluginWarning
+from kernelry.hooks import PluginHooks
+from kernelry.managed_registry import ManagedRegistry, registry
+from kernelry.registry import Owner
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -39,7 +39,7 @@ class _Loader:
         self.plugins: list[Plugin] = []
         self.loaded = False
         self._core = Plugin("core", "kernelry")
-        self._manager = pluggy.PluginManager("kernelry")
+        self._hooks: dict[Plugin, PluginHooks] = {}
         self._unloaded: list[tuple[Plugin, EntryPoint]] = []
         self._applied = 0
         self._own: list[Declaration] = []
@@ -54,9 +54,7 @@ class _Loader:
                 return
             self._unloaded = _in_order(entry_points(group=ENTRY_POINT_GROUP))
             self.plugins = [plugin for plugin, _ in self._unloaded]
-            self._manager = pluggy.PluginManager("kernelry")
-            self._manager.add_hookspecs(hooks)
-            self._applied, self._own = 0, []
+            self._hooks, self._applied, self._own = {}, 0, []
             registry.finish_loading = self._load_remaining
             try:
                 importlib.import_module("kernelry.specs.families")
@@ -83,10 +81,10 @@ class _Loader:
             registry.roll_back(lambda _: True)
 
     def call_hook(self, name: str, arguments: dict[str, Any]) -> None:
-        for plugin in self.plugins:
+        for plugin, hooks in sorted(self._hooks.items(), key=lambda pair: pair[1].rank(name)):
             if plugin.error is None:
                 with self._guarding(plugin):
-                    self._call(plugin, name, arguments)
+                    hooks.call(name, arguments)
         self._report()
 
     def on_declaration(self) -> None:
@@ -100,22 +98,9 @@ class _Loader:
         while self._unloaded:
             plugin, entry = self._unloaded.pop(0)
             with self._guarding(plugin), registry.owned_by(Owner(plugin.name, plugin)):
-                module = entry.load()
-                stated = getattr(module, "KERNELRY_API", None)
-                if stated != hooks.PLUGIN_API:
-                    raise RegistryError(
-                        f"it states KERNELRY_API = {stated!r}, and this kernelry has plugin "
-                        f"interface version {hooks.PLUGIN_API}; upgrade the older of the two"
-                    )
-                self._manager.register(module, name=f"{plugin.name} {id(plugin)}")
-                self._call(plugin, "kernelry_register", {"registry": registry})
+                hooks = self._hooks[plugin] = PluginHooks(entry.load())
+                hooks.call("kernelry_register", {"registry": registry})
             self._apply_declarations()
-
-    def _call(self, plugin: Plugin, name: str, arguments: dict[str, Any]) -> None:
-        hook = getattr(self._manager.hook, name, None)
-        for implementation in hook.get_hookimpls() if hook else []:
-            if implementation.plugin_name == f"{plugin.name} {id(plugin)}":
-                implementation.function(*(arguments[each] for each in implementation.argnames))
 
     def _apply_declarations(self) -> None:
         while self._applied < len(declarations.declared):

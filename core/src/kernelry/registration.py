@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 from kernelry.loader import loaded_registry
-from kernelry.registry import ManagedRegistry, Registry, registry
+from kernelry.managed_registry import ManagedRegistry, registry
+from kernelry.registry import Registry
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -27,8 +28,8 @@ get_composite = _loading_first(Registry.get_composite)
 get_gradient = _loading_first(Registry.get_gradient)
 get_kernel = _loading_first(Registry.get_kernel)
 get_spec = _loading_first(Registry.get_spec)
-kernel_candidates = _loading_first(Registry.candidates)
-kernel_specs = _loading_first(Registry.specs)
+kernel_candidates = _loading_first(Registry.kernel_candidates)
+kernel_specs = _loading_first(Registry.kernel_specs)
 kernels_for_backend = _loading_first(Registry.kernels_for_backend)
 register_backend = _loading_first(Registry.register_backend)
 register_composite = _loading_first(Registry.register_composite)

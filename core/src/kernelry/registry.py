@@ -25,7 +25,9 @@ class Owner(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Entry:
+class Entry:
+    """One registration, in the stack of those for its name."""
+
     value: Any
     owner: Owner
     override: bool
@@ -35,11 +37,11 @@ class _Copy(NamedTuple):
     source: str
     target: str
     owner: Owner
-    replaces: list[_Entry]
+    replaces: list[Entry]
 
 
 _Table: TypeAlias = tuple[str, str]
-_BACKENDS, _SPECS, _DTYPES = ("backend", ""), ("spec", ""), ("dtype", "")
+BACKENDS, _SPECS, _DTYPES = ("backend", ""), ("spec", ""), ("dtype", "")
 _GRADIENTS, _COMPOSITES = ("gradient", ""), ("composite", "")
 _DERIVED_GRADIENTS = ("derived gradient", "")
 
@@ -56,8 +58,7 @@ class Registry:
         self.version = 0
         self.listeners: list[Callable[[], None]] = []
         self.finish_loading: Callable[[], None] | None = None
-        self.removed_backends: dict[str, BackendConfig] = {}
-        self._tables: dict[_Table, dict[str, list[_Entry]]] = {}
+        self._tables: dict[_Table, dict[str, list[Entry]]] = {}
         self._owner = Owner(None, None)
         self._waiting_copies: list[_Copy] = []
 
@@ -85,7 +86,7 @@ class Registry:
         config = BackendConfig(
             name, factory, priority, _names(inherits), _names(last_resort), self._owner.plugin
         )
-        return self._add(_BACKENDS, name, config, override)
+        return self._add(BACKENDS, name, config, override)
 
     def register_kernel(
         self,
@@ -171,13 +172,6 @@ class Registry:
                 raise RegistryError(f"{backend_name!r} has no kernel {name} of its own to remove")
             self._stack(table, name).pop()
 
-    def unregister_backend(self, name: str) -> None:
-        """Forget a backend's factory. Its kernels stay, for a factory registered later."""
-        config = self.backend(name)
-        with self._changing():
-            self.removed_backends[name] = config
-            del self._tables[_BACKENDS][name]
-
     def copy_registered_kernels(self, source: str, target: str) -> None:
         """Give `target` a snapshot of `source`'s kernels, with their hooks, over its own.
 
@@ -196,25 +190,9 @@ class Registry:
     def backends(self) -> list[BackendConfig]:
         """The registered backends, from the highest priority down."""
         self._settle()
-        return sorted(self._newest_of_each(_BACKENDS), key=lambda config: -config.priority)
+        return sorted(self._newest_of_each(BACKENDS), key=lambda config: -config.priority)
 
-    def find_backend(self, name: str) -> BackendConfig | None:
-        """The backend of that name, if one is registered."""
-        config: BackendConfig | None = self._newest(_BACKENDS, name)
-        return config
-
-    def backend(self, name: str) -> BackendConfig:
-        """The backend of that name, or an error that lists those there are."""
-        config = self.find_backend(name)
-        if config is None:
-            names = [each.name for each in self.backends()]
-            raise RegistryError(
-                f"no backend is named {name!r}; registered: {names}. "
-                "`kernelry doctor` shows the plugins that were found"
-            )
-        return config
-
-    def specs(self) -> list[Spec]:
+    def kernel_specs(self) -> list[Spec]:
         """Every kernel's spec, by name."""
         self._settle()
         return sorted(self._newest_of_each(_SPECS), key=lambda spec: spec.name)
@@ -226,7 +204,9 @@ class Registry:
         if spec is None:
             import difflib
 
-            close = difflib.get_close_matches(str(kernel_name), [s.name for s in self.specs()])
+            close = difflib.get_close_matches(
+                str(kernel_name), [s.name for s in self.kernel_specs()]
+            )
             hint = f"did you mean {' or '.join(close)}?" if close else "declare it with @kr.spec"
             raise RegistryError(f"no kernel is named {kernel_name!r}; {hint}")
         return spec
@@ -245,7 +225,7 @@ class Registry:
 
     def get_kernel(self, kernel_name: str | Spec, backend_name: str) -> KernelConfig | None:
         """The implementation that a backend tries first, its own or inherited."""
-        return next(iter(self.candidates(name_of(kernel_name), backend_name)), None)
+        return next(iter(self.kernel_candidates(name_of(kernel_name), backend_name)), None)
 
     def kernels_for_backend(self, backend_name: str) -> list[KernelConfig]:
         """The first candidate of each kernel that a backend has or inherits, by name."""
@@ -253,7 +233,7 @@ class Registry:
         tables = [("kernel", name) for name in self._lineage(backend_name)]
         return [self._gather(tables, name)[0] for name in self._names_in(tables)]
 
-    def candidates(self, kernel_name: str, backend_name: str) -> list[KernelConfig]:
+    def kernel_candidates(self, kernel_name: str, backend_name: str) -> list[KernelConfig]:
         """A backend's own implementations, newest first, and then the inherited ones."""
         self._settle()
         return self._gather([("kernel", name) for name in self._lineage(backend_name)], kernel_name)
@@ -266,8 +246,8 @@ class Registry:
     def _copy(self, copy: _Copy) -> None:
         regular = [("kernel", name) for name in self._lineage(copy.source)]
         names = self._names_in(regular)
-        if not names and not self._entries(_BACKENDS, copy.source):
-            known = [config.name for config in self._newest_of_each(_BACKENDS)]
+        if not names and not self._entries(BACKENDS, copy.source):
+            known = [config.name for config in self._newest_of_each(BACKENDS)]
             raise RegistryError(f"cannot copy from unknown backend {copy.source!r}; known: {known}")
         if copy.source == copy.target:
             return
@@ -276,7 +256,7 @@ class Registry:
         for kind, tables, chosen in (("kernel", regular, names), ("last", last, only_last)):
             for name in chosen:
                 copies = [
-                    _Entry(dataclasses.replace(config, backend_name=copy.target), copy.owner, False)
+                    Entry(dataclasses.replace(config, backend_name=copy.target), copy.owner, False)
                     for config in reversed(self._gather(tables, name))
                 ]
                 stack = self._stack((kind, copy.target), name)
@@ -285,7 +265,7 @@ class Registry:
 
     def _add(self, table: _Table, name: str, value: Any, override: bool) -> Registration:
         with self._changing():
-            stack, entry = self._stack(table, name), _Entry(value, self._owner, override)
+            stack, entry = self._stack(table, name), Entry(value, self._owner, override)
             if override or not stack:
                 stack.append(entry)
             elif self.finish_loading is not None and all(other.override for other in stack):
@@ -320,10 +300,10 @@ class Registry:
             while own := [copy for copy in self._waiting_copies if copy.owner is self._owner]:
                 self._make_waiting(own[0])
 
-    def _stack(self, table: _Table, name: str) -> list[_Entry]:
+    def _stack(self, table: _Table, name: str) -> list[Entry]:
         return self._tables.setdefault(table, {}).setdefault(name, [])
 
-    def _entries(self, table: _Table, name: str) -> list[_Entry]:
+    def _entries(self, table: _Table, name: str) -> list[Entry]:
         return self._tables.get(table, {}).get(name, [])
 
     def _newest(self, table: _Table, name: str) -> Any:
@@ -348,7 +328,7 @@ class Registry:
             while pending:
                 if (current := pending.pop()) not in found:
                     found.append(current)
-                    for entry in self._entries(_BACKENDS, current)[-1:]:
+                    for entry in self._entries(BACKENDS, current)[-1:]:
                         pending += reversed(entry.value.inherits)
         return found
 
@@ -357,73 +337,9 @@ class Registry:
         with self.lock:
             for member in self._lineage(name):
                 tables.append(("last", member))
-                for entry in self._entries(_BACKENDS, member)[-1:]:
+                for entry in self._entries(BACKENDS, member)[-1:]:
                     tables += [("kernel", other) for other in entry.value.last_resort]
         return tables
-
-
-class ManagedRegistry(Registry):
-    """The registry with the calls that are for the loader and the engine, and not for plugins."""
-
-    def home_of(self, kernel: KernelConfig) -> BackendConfig | None:
-        """The backend that a kernel was written for, be it removed; None for a portable one."""
-        return self.find_backend(kernel.origin) or self.removed_backends.get(kernel.origin)
-
-    def last_resorts(self, kernel_name: str, backend_name: str) -> list[KernelConfig]:
-        """The implementations that a backend tries after the composite."""
-        return self._gather(self._last_resort_tables(backend_name), kernel_name)
-
-    def own_entries(self) -> list[tuple[Any, ...]]:
-        """What the running program registered, for `adopt` in a worker process."""
-        with self.lock:
-            return [
-                (table, name, entry.value, entry.override)
-                for table, stacks in self._tables.items()
-                for name, stack in stacks.items()
-                for entry in stack
-                if entry.owner.plugin is None
-            ]
-
-    def adopt(self, entries: Iterable[tuple[Any, ...]]) -> None:
-        """Replace what this program registered with another process's `own_entries`."""
-        self.roll_back(lambda owner: owner.plugin is None)
-        with self._changing():
-            for table, name, value, override in entries:
-                self._stack(table, name).append(_Entry(value, Owner(None, None), override))
-
-    @contextlib.contextmanager
-    def owned_by(self, owner: Owner) -> Iterator[None]:
-        """Record `owner` in the entries made inside."""
-        with self.lock:
-            outer, self._owner = self._owner, owner
-            try:
-                yield
-            finally:
-                self._owner = outer
-
-    def roll_back(self, belongs: Callable[[Owner], bool]) -> None:
-        """Remove every entry, and every waiting copy, whose owner `belongs`."""
-        with self._changing():
-            self._waiting_copies = [c for c in self._waiting_copies if not belongs(c.owner)]
-            for table in self._tables.values():
-                for name, stack in list(table.items()):
-                    stack[:] = [entry for entry in stack if not belongs(entry.owner)]
-                    if not stack:
-                        del table[name]
-
-    def make_waiting_copies(self, failed: Callable[[Owner, Exception], None]) -> None:
-        """Make the copies that plugins asked for, each after those into its source."""
-        while waiting := self._waiting_copies:
-            ready = (
-                copy
-                for copy in waiting
-                if not any(o.target in self._lineage(copy.source) for o in waiting if o is not copy)
-            )
-            copy = next(ready, waiting[0])
-            try:
-                self._make_waiting(copy)
-            except RegistryError as error:
-                failed(copy.owner, error)
 
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:
@@ -433,6 +349,3 @@ def _names(names: Iterable[str]) -> tuple[str, ...]:
 def _require_callable(value: object, what: str) -> None:
     if not callable(value):
         raise RegistryError(f"{what} must be callable, not {value!r}")
-
-
-registry = ManagedRegistry()

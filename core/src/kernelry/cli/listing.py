@@ -27,7 +27,7 @@ def provisions(backend: str) -> dict[str, str]:
     has_kernels = bool(registry.kernels_for_backend(backend))
 
     def provision(kernel: str) -> str:
-        if candidates := registry.candidates(kernel, backend):
+        if candidates := registry.kernel_candidates(kernel, backend):
             return "native" if registry.home_of(candidates[-1]) else "portable"
         if has_kernels and registry.get_composite(kernel):
             return "composite"
@@ -35,7 +35,7 @@ def provisions(backend: str) -> dict[str, str]:
             return "portable"
         return "unsupported" if on_host.get(kernel) in (None, "unsupported") else "fallback"
 
-    return {spec.name: provision(spec.name) for spec in registry.specs()}
+    return {spec.name: provision(spec.name) for spec in registry.kernel_specs()}
 
 
 def backends() -> None:

@@ -13,7 +13,7 @@ from kernelry.engine import storage
 from kernelry.entries import BackendConfig, KernelConfig
 from kernelry.errors import BackendError, Declined, InvalidArgumentError, KernelryError
 from kernelry.loader import loaded_registry
-from kernelry.registry import registry
+from kernelry.managed_registry import registry
 
 if TYPE_CHECKING:
     from kernelry.engine.resolution import Plan
@@ -78,7 +78,9 @@ class Device:
 
     def _has(self, config: KernelConfig) -> bool:
         where = (config.kernel_name, self.name)
-        return config in registry.candidates(*where) or config in registry.last_resorts(*where)
+        return config in registry.kernel_candidates(*where) or config in registry.last_resorts(
+            *where
+        )
 
     def _dispose(self, config: KernelConfig) -> None:
         was_set_up = self._setups.pop(config, "another thread took it") is None

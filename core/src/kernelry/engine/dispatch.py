@@ -10,14 +10,15 @@ from kernelry.engine.context import State, changed, get_state
 from kernelry.engine.conversion import as_tensor, meta_of
 from kernelry.engine.device import Device, started
 from kernelry.engine.execution import check_runnable, execute, run_composite
+from kernelry.engine.kernel_gradients import record_call
 from kernelry.engine.resolution import Kind, Plan, advice, make_plan
 from kernelry.engine.selection import active_device, defaults
 from kernelry.engine.storage import Storage, dropped, release_dropped, retry_with_room
 from kernelry.engine.tensor import Tensor, Variable
 from kernelry.errors import DTypeError, InvalidArgumentError
 from kernelry.loader import loaded_registry
+from kernelry.managed_registry import registry
 from kernelry.meta import Meta
-from kernelry.registry import registry
 from kernelry.specification import Spec
 from kernelry.trees import cache_key
 
@@ -182,7 +183,7 @@ def _run(
     else:
         with changed(tapes=(), scope=None):
             outputs = _perform(state, call, plan, flat, False)
-            tapes[0].record_call(tapes, call, [tensor._alias() for tensor in flat], outputs)
+            record_call(tapes, call, [tensor._alias() for tensor in flat], outputs)
     if donate:
         _give_up(call, given, outputs)
     if state.scope is not None:

@@ -14,10 +14,10 @@ from kernelry.call import InputMeta, KernelCall, KernelFunc
 from kernelry.dtypes import dtype_name, float32, int32, kind_of
 from kernelry.engine.device import Device, open_device, started
 from kernelry.engine.recorder import Recorder
-from kernelry.entries import BackendConfig, KernelConfig
+from kernelry.entries import BackendConfig, KernelConfig, stated
 from kernelry.errors import BackendError, Declined, RecordingError
 from kernelry.loader import loaded_registry
-from kernelry.registry import registry
+from kernelry.managed_registry import registry
 
 Kind: TypeAlias = Literal["native", "portable", "composite", "fallback", "unsupported"]
 
@@ -66,7 +66,7 @@ def resolve(device: Device, call: KernelCall, *, tentative: bool = False) -> Pla
     plan.tentative = tentative
     plan.output_bytes = sum(max(meta.nbytes, 0) for meta in call.outputs)
     found = _holds_dtypes(plan) and (
-        _try_kernels(plan, registry.candidates(call.kernel, device.name))
+        _try_kernels(plan, registry.kernel_candidates(call.kernel, device.name))
         or _try_composite(plan)
         or _try_kernels(plan, registry.last_resorts(call.kernel, device.name))
     )
@@ -79,9 +79,11 @@ def advice(plan: Plan) -> str:
     """Why the device does not run a call itself, and what to do about it."""
     name, here = plan.call.kernel, plan.device.name
     lines = list(dict.fromkeys(plan.declined))
-    candidates = registry.candidates(name, here) + registry.last_resorts(name, here)
+    candidates = registry.kernel_candidates(name, here) + registry.last_resorts(name, here)
     if all(_mismatch(plan.device, config) for config in candidates):
-        others = [each for each in registry.backends() if registry.candidates(name, each.name)]
+        others = [
+            each for each in registry.backends() if registry.kernel_candidates(name, each.name)
+        ]
         others = [each for each in others if each.name != here]
         lines.insert(0, f"{here!r} has no kernel {name}{' that it can use' * bool(candidates)}")
         own, listed = plan.device.backend.buffer_kind, ", ".join(each.name for each in others)
@@ -158,7 +160,7 @@ def _mismatch(device: Device, config: KernelConfig) -> str | None:
 def _buffer_kind(config: BackendConfig) -> object:
     """The kind of a backend's buffers, if that is known without starting it."""
     device = started.get(config.name)
-    return device.backend.buffer_kind if device else config.stated("buffer_kind") or None
+    return device.backend.buffer_kind if device else stated(config, "buffer_kind") or None
 
 
 def _bind(call: KernelCall, kernel_func: KernelFunc) -> Callable[..., Any]:

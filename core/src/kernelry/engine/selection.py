@@ -14,10 +14,10 @@ from kernelry.backend import Backend
 from kernelry.engine import device as devices
 from kernelry.engine.context import changed, get_state
 from kernelry.engine.device import Device, Waiter, open_device, start_device, started
-from kernelry.entries import BackendConfig, Factory
+from kernelry.entries import BackendConfig, Factory, stated
 from kernelry.errors import BackendError, InvalidArgumentError
 from kernelry.loader import loaded_registry
-from kernelry.registry import registry
+from kernelry.managed_registry import registry
 
 FALLBACK_POLICIES = ("warn", "error", "allow")
 
@@ -227,7 +227,7 @@ async def _first_to_start(ranked: list[BackendConfig], wait: Waiter) -> Device:
 
 
 def _is_known_as_emulated(config: BackendConfig) -> bool:
-    return config.stated("emulated") is True
+    return stated(config, "emulated") is True
 
 
 def _follow_registry() -> None:

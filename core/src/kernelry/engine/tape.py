@@ -1,18 +1,14 @@
 """The tape: what each call needs for its gradient, and the backward walk over it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from kernelry.call import KernelCall
+import kernelry
 from kernelry.dtypes import is_differentiable
 from kernelry.engine.context import changed, get_state
-from kernelry.engine.dispatch import dispatch
 from kernelry.engine.tensor import Tensor
 from kernelry.errors import GradientError
 from kernelry.meta import Meta
-from kernelry.registry import registry
-
-_REMEDY = "register one with kr.register_gradient"
 
 
 class Source(NamedTuple):
@@ -71,26 +67,6 @@ class Tape:
             self._tracked.update(each._token for each in outputs if each._token is not None)
             self._entries.append(_Entry(label, [(o._token, o._meta) for o in outputs], wanted))
 
-    def record_call(
-        self, tapes: "list[Tape]", call: KernelCall, inputs: list[Tensor], outputs: list[Tensor]
-    ) -> None:
-        """Enter a kernel's call on each of `tapes`, of which this is one."""
-        if not give_tokens(outputs):
-            return
-        grad_func = registry.get_gradient(call.kernel)
-        names = [name for name, _ in call.flat_inputs]
-        sources = [Source(x._token, x._meta, n) for x, n in zip(inputs, names, strict=True)]
-        if grad_func is None:
-            for tape in tapes:
-                wanted = [source for source in sources if tape.tracks(source.token)]
-                tape.add(call.kernel, outputs, [_composite_pull(call, inputs, wanted)])
-            return
-        saved = [output._alias() for output in outputs]
-        closures = grad_func(call, *call.group(inputs), tuple(saved) if call.several else saved[0])
-        pulls = _pulls_of(call, closures, dict(zip(call.inputs, call.group(sources), strict=True)))
-        for tape in tapes:
-            tape.add(call.kernel, outputs, pulls)
-
     def prune(self, outputs: Iterable[Tensor]) -> None:
         """Let go of every call that `outputs` don't depend on."""
         needed, kept = {output._token for output in outputs}, []
@@ -142,7 +118,7 @@ class Tape:
     ) -> None:
         if new is not None and self.tracks(token):
             old = gradients.get(token)
-            gradients[token] = new._alias() if old is None else dispatch("Add", (old, new))
+            gradients[token] = new._alias() if old is None else old + new
 
 
 def give_tokens(outputs: Sequence[Tensor]) -> bool:
@@ -154,7 +130,7 @@ def give_tokens(outputs: Sequence[Tensor]) -> bool:
 
 def zeros(meta: Meta) -> Tensor:
     """The gradient of a value that nothing depends on."""
-    return dispatch("Fill", (), {"shape": meta.shape, "value": 0, "dtype": meta.dtype})
+    return kernelry.zeros(meta.shape, dtype=meta.dtype)
 
 
 def recomputing_pull(function: Callable[[], Sequence[Tensor]], sources: list[Source]) -> Pull:
@@ -170,18 +146,6 @@ def recomputing_pull(function: Callable[[], Sequence[Tensor]], sources: list[Sou
     return Pull(pull, distinct, takes_none=True)
 
 
-def _composite_pull(call: KernelCall, inputs: list[Tensor], sources: list[Source]) -> Pull:
-    composite = registry.get_composite(call.kernel)
-    if composite is None:
-        return missing_pull(f"{call.kernel} has no gradient and no composite; {_REMEDY}", sources)
-
-    def recompute() -> Sequence[Tensor]:
-        result = composite(call, *call.group([tensor._alias() for tensor in inputs]))
-        return list(result) if call.several else [result]
-
-    return recomputing_pull(recompute, sources)
-
-
 def missing_pull(problem: str, sources: list[Source]) -> Pull:
     """A pull that raises, should a wanted gradient turn out to lead through it."""
 
@@ -189,45 +153,6 @@ def missing_pull(problem: str, sources: list[Source]) -> Pull:
         raise GradientError(f"{problem}, or cut the path with kr.stop_gradient")
 
     return Pull(refuse, sources)
-
-
-def _pulls_of(call: KernelCall, closures: Any, sources: dict[str, Any]) -> list[Pull]:
-    if not isinstance(closures, Mapping):
-        raise GradientError(
-            f"the gradient of {call.kernel} must return a dict from input names to functions of "
-            f"dy, not {closures!r:.100}"
-        )
-    several, pulls, unanswered = call.several, [], dict(sources)
-
-    def single(closure: Callable[[Any], Any], source: Source) -> Pull:
-        return Pull(lambda dys: [closure(tuple(dys) if several else dys[0])], [source])
-
-    def joint(closure: Callable[[Any], Any], group: list[Source | None]) -> Pull:
-        present = [each or Source(None, call.output, "an absent input") for each in group]
-        return Pull(lambda dys: closure(tuple(dys) if several else dys[0]), present)
-
-    for key, closure in closures.items():
-        names = key if isinstance(key, tuple) else (key,)
-        if any(name not in unanswered for name in names):
-            raise GradientError(
-                f"the gradient of {call.kernel} answers for {key!r}; its inputs are {list(sources)}"
-            )
-        given = [unanswered.pop(name) for name in names]
-        if closure is None or given == [None]:
-            continue
-        if isinstance(key, tuple):
-            pulls.append(joint(closure, given))
-        elif not isinstance(given[0], list):
-            pulls.append(single(closure, given[0]))
-        elif callable(closure):
-            pulls.append(joint(closure, given[0]))
-        else:
-            pulls += [single(c, s) for c, s in zip(closure, given[0], strict=True) if c is not None]
-    for name, given in unanswered.items():
-        if given is not None:
-            problem = f"{call.kernel} has no gradient for its input {name!r}; {_REMEDY}"
-            pulls.append(missing_pull(problem, given if isinstance(given, list) else [given]))
-    return pulls
 
 
 def _check(label: str, source: Source, gradient: Any) -> None:

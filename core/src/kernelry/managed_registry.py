@@ -1,0 +1,103 @@
+"""The process's registry, as the loader and the engine use it."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from kernelry.entries import BackendConfig, KernelConfig
+from kernelry.errors import RegistryError
+from kernelry.registry import BACKENDS, Entry, Owner, Registry
+
+
+class ManagedRegistry(Registry):
+    """The registry with the calls that are for the loader and the engine, and not for plugins."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.removed_backends: dict[str, BackendConfig] = {}
+
+    def find_backend(self, name: str) -> BackendConfig | None:
+        """The backend of that name, if one is registered."""
+        config: BackendConfig | None = self._newest(BACKENDS, name)
+        return config
+
+    def backend(self, name: str) -> BackendConfig:
+        """The backend of that name, or an error that lists those there are."""
+        config = self.find_backend(name)
+        if config is None:
+            names = [each.name for each in self.backends()]
+            raise RegistryError(
+                f"no backend is named {name!r}; registered: {names}. "
+                "`kernelry doctor` shows the plugins that were found"
+            )
+        return config
+
+    def unregister_backend(self, name: str) -> None:
+        """Forget a backend's factory. Its kernels stay, for a factory registered later."""
+        config = self.backend(name)
+        with self._changing():
+            self.removed_backends[name] = config
+            del self._tables[BACKENDS][name]
+
+    def home_of(self, kernel: KernelConfig) -> BackendConfig | None:
+        """The backend that a kernel was written for, be it removed; None for a portable one."""
+        return self.find_backend(kernel.origin) or self.removed_backends.get(kernel.origin)
+
+    def last_resorts(self, kernel_name: str, backend_name: str) -> list[KernelConfig]:
+        """The implementations that a backend tries after the composite."""
+        return self._gather(self._last_resort_tables(backend_name), kernel_name)
+
+    def own_entries(self) -> list[tuple[Any, ...]]:
+        """What the running program registered, for `adopt` in a worker process."""
+        with self.lock:
+            return [
+                (table, name, entry.value, entry.override)
+                for table, stacks in self._tables.items()
+                for name, stack in stacks.items()
+                for entry in stack
+                if entry.owner.plugin is None
+            ]
+
+    def adopt(self, entries: Iterable[tuple[Any, ...]]) -> None:
+        """Replace what this program registered with another process's `own_entries`."""
+        self.roll_back(lambda owner: owner.plugin is None)
+        with self._changing():
+            for table, name, value, override in entries:
+                self._stack(table, name).append(Entry(value, Owner(None, None), override))
+
+    @contextlib.contextmanager
+    def owned_by(self, owner: Owner) -> Iterator[None]:
+        """Record `owner` in the entries made inside."""
+        with self.lock:
+            outer, self._owner = self._owner, owner
+            try:
+                yield
+            finally:
+                self._owner = outer
+
+    def roll_back(self, belongs: Callable[[Owner], bool]) -> None:
+        """Remove every entry, and every waiting copy, whose owner `belongs`."""
+        with self._changing():
+            self._waiting_copies = [c for c in self._waiting_copies if not belongs(c.owner)]
+            for table in self._tables.values():
+                for name, stack in list(table.items()):
+                    stack[:] = [entry for entry in stack if not belongs(entry.owner)]
+                    if not stack:
+                        del table[name]
+
+    def make_waiting_copies(self, failed: Callable[[Owner, Exception], None]) -> None:
+        """Make the copies that plugins asked for, each after those into its source."""
+        while waiting := self._waiting_copies:
+            ready = (
+                copy
+                for copy in waiting
+                if not any(o.target in self._lineage(copy.source) for o in waiting if o is not copy)
+            )
+            copy = next(ready, waiting[0])
+            try:
+                self._make_waiting(copy)
+            except RegistryError as error:
+                failed(copy.owner, error)
+
+
+registry = ManagedRegistry()
