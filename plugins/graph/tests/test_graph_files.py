@@ -165,6 +165,13 @@ def test_a_bad_file_is_refused_with_its_name_and_cause(tmp_path, data, cause):
         kg.load(write(tmp_path, data))
 
 
+@pytest.mark.parametrize("text", ["// A comment.\n{}", "<!DOCTYPE html>", "[]", ""])
+def test_a_model_json_that_holds_something_else_is_refused_as_json(tmp_path, text):
+    (tmp_path / "model.json").write_text(text)
+    with pytest.raises(kg.ModelFileError, match="the JSON"):
+        kg.load(tmp_path)
+
+
 def test_all_unsupported_ops_are_listed_unless_the_outputs_avoid_them(tmp_path):
     path = write(tmp_path, TEXT + 'node {name: "a" op: "Zeta"} node {name: "b" op: "Qr"}')
     with pytest.raises(kg.UnsupportedOpsError, match="Qr, Zeta") as refusal:

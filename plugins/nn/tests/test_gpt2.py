@@ -62,6 +62,8 @@ def folder(tmp_path, text, on_cpu):
         ({"model_type": "llama"}, "only 'gpt2'"),
         ({"activation_function": "relu"}, "activation_function"),
         ({"tie_word_embeddings": False}, "untied"),
+        ({"layer_norm_epsilon": float("nan")}, "epsilon"),
+        ({"layer_norm_epsilon": float("inf")}, "epsilon"),
         ({"n_head": 3}, "must divide"),
         ({"n_layer": 10**12}, "too few"),
         ({"n_positions": 15}, "has shape"),
@@ -99,6 +101,14 @@ def test_bfloat16_weights_in_shards_load_exactly(folder):
         index.write_text(json.dumps({"weight_map": files | {"wte.weight": name}}))
         with pytest.raises(nn.CheckpointError, match=cause):
             nn.load(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_loads_as_python_and_windows_write_it(folder, encoding):
+    config = folder / "config.json"
+    content = json.loads(config.read_text()) | {"max_time": float("inf")}
+    config.write_text(json.dumps(content), encoding)
+    assert nn.load(folder).gpt.config.heads == 2
 
 
 def test_quantised_weights_are_refused_by_their_dtype(folder):

@@ -27,7 +27,7 @@ def read_model(path: Path) -> graph_def.Contents:
         file = _model_in(path) if path.is_dir() else path
         data = _read_bytes(file)
         text = graph_def.as_text(data)
-        if text is not None and text.lstrip().startswith("{"):
+        if text is not None and (file.suffix == ".json" or text.lstrip().startswith("{")):
             contents = tfjs.read(text, file.parent)
         else:
             contents = graph_def.decode(graph_def.parse(data if text is None else text))

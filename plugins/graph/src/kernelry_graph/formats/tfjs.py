@@ -31,6 +31,8 @@ def read(text: str, folder: Path) -> graph_def.Contents:
         manifest = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ModelFileError(f"the JSON is truncated or corrupt: {error}") from None
+    if not isinstance(manifest, dict):
+        raise ModelFileError(f"the JSON should be an object, but is {manifest!r:.60}")
     topology = manifest.get("modelTopology", manifest)
     if manifest.get("format") == "layers-model" or (
         isinstance(topology, dict) and ("model_config" in topology or "class_name" in topology)

@@ -1,6 +1,7 @@
 """GPT-2 models in the layout of Hugging Face's `transformers`."""
 
 import contextlib
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,8 @@ class _Config:
             raise ValueError("it scales attention in a way that is not supported")
         if not self.tie_word_embeddings:
             raise ValueError("untied embeddings are not supported")
+        if not 0 <= self.layer_norm_epsilon < np.inf:
+            raise ValueError(f"its layer_norm_epsilon is {self.layer_norm_epsilon}")
         return GPTConfig(
             self.vocab_size,
             context=self.n_positions,
@@ -139,8 +142,8 @@ def load_gpt2(folder: Path) -> LanguageModel:
 
 def _read_config(folder: Path) -> GPTConfig:
     try:
-        text = (folder / CONFIG).read_text("utf-8-sig")
-        return msgspec.json.decode(text, type=_Config).translated()
+        # Unlike msgspec, json reads UTF-16, and the Infinity that it writes in other fields.
+        return msgspec.convert(json.loads((folder / CONFIG).read_bytes()), _Config).translated()
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise CheckpointError(f"cannot use {folder / CONFIG} as GPT-2: {error}") from error
 
@@ -162,7 +165,7 @@ def _weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).exists() or not (folder / _INDEX).exists():
         return [folder / WEIGHTS]
     try:
-        index = msgspec.json.decode((folder / _INDEX).read_text("utf-8-sig"), type=_Index)
+        index = msgspec.convert(json.loads((folder / _INDEX).read_bytes()), _Index)
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise CheckpointError(f"{folder / _INDEX} is damaged: {error}") from error
     names = sorted(set(index.weight_map.values()))
