@@ -75,6 +75,8 @@ def as_dtype(value: Any) -> DType:
     >>> as_dtype(float), as_dtype("int8")
     (dtype('float32'), dtype('int8'))
     """
+    if isinstance(value, np.dtype) and (info := _known.get(value)):
+        return info.dtype
     if isinstance(value, type) and value in PYTHON_DEFAULTS:
         return PYTHON_DEFAULTS[value]
     found = _find(value)

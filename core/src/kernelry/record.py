@@ -47,7 +47,8 @@ class Record:
     A record given to `Backend.compile` has no dead or repeated step, no composite and nothing
     that runs on the host. Whatever a step may overwrite is dead after that step, with its views,
     and is either computed in the record or listed in `donated`; where that needed a copy, the
-    copy is a step whose `kernel_func` is None.
+    copy is a step whose `kernel_func` is None. A kernel that returns an input's buffer without
+    being a view is the backend's to allow for.
 
     Attributes:
         metas: The Meta of each value.

@@ -1,6 +1,7 @@
 """Specs: the one place where a kernel's call is validated and its outputs are inferred."""
 
 import inspect
+import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -216,10 +217,10 @@ class Spec:
 
 def checked_meta(shape: Sequence[int], dtype: DType) -> Meta:
     """A Meta of plain integers, within the limits on rank and size."""
-    meta = Meta(tuple(int(size) for size in shape), dtypes.as_dtype(dtype))
+    meta = Meta(tuple(map(int, shape)), dtypes.as_dtype(dtype))
     if meta.ndim > MAX_RANK:
         raise LimitError(f"a tensor has at most {MAX_RANK} axes, not {meta.ndim}")
-    if Meta(tuple(size or 1 for size in meta.shape), dtype).size > MAX_ELEMENTS:
+    if math.prod(filter(None, meta.shape)) > MAX_ELEMENTS:
         raise LimitError(f"{meta} is past the limit of {MAX_ELEMENTS:,} elements a tensor")
     return meta
 

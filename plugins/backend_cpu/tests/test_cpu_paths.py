@@ -1,6 +1,7 @@
 """The paths that cpu takes only at some sizes, and its replay of jitted functions."""
 
 import gc
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -99,3 +100,36 @@ def test_a_replay_drops_each_value_after_its_last_use_and_counts_the_peak():
         assert tracemalloc.get_traced_memory()[1] < 3 * size
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "same",
+    [lambda x: kr.permute_dims(x, (0,)), lambda x: kr.split(x, 1)[0]],
+    ids=["transpose", "split"],
+)
+def test_a_replay_never_overwrites_a_value_through_a_kernel_that_returned_its_input(same):
+    def first_replaced(x):
+        return kr.dynamic_update_slice(same(x), kr.asarray([9]), kr.asarray(0), axis=0)
+
+    x = kr.asarray([1, 2])
+    assert (kr.jit(first_replaced)(x).tolist(), x.tolist()) == ([9, 2], [1, 2])
+    assert kr.jit(lambda x: first_replaced(x * 2) + x * 2)(x).tolist() == [11, 8]
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [(-129.0, -128), (-128.9, -128), (-128.0, -128), (127.9, 127), (128.0, 127), (np.nan, 0)],
+)
+def test_one_float_at_the_edge_of_an_integer_range_saturates(value, expected):
+    assert kr.astype(kr.asarray([1.5, value, -1.5]), kr.int8).tolist() == [1, expected, -1]
+
+
+@pytest.mark.parametrize(("index", "expected"), [(-4, 0), (-3, 5), (-1, 7), (2, 7), (3, 0)])
+def test_one_index_at_the_edge_of_an_axis_wraps_or_reads_zero(index, expected):
+    assert kr.asarray([5, 6, 7])[kr.asarray([1, index, 0])].tolist() == [6, expected, 5]
+
+
+def test_large_integers_that_came_through_a_pickle_sort_exactly():
+    array = pickle.loads(pickle.dumps(np.array([2**62 + 1, 2**62], np.int64)))
+    for x in (kr.asarray(array), kr.from_native(array, (2,), kr.int64)):
+        assert (kr.argsort(x).tolist(), kr.sort(x).tolist()) == ([1, 0], [2**62, 2**62 + 1])

@@ -48,7 +48,7 @@ def _reduce(kernel: str, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
 
 def _locate(kernel: str, x: Operand, axis: int | None, keepdims: bool) -> Tensor:
     x = as_tensor(x)
-    searched = dispatch("Reshape", (x,), {"shape": (x.size,)}) if axis is None else x
+    searched = dispatch("Reshape", (x,), {"shape": x.size}) if axis is None and x.ndim != 1 else x
     result = dispatch(kernel, (searched,), {"axis": 0 if axis is None else axis})
     if not keepdims:
         return result

@@ -61,10 +61,11 @@ def expand_dims(x: Operand, /, axis: int = 0) -> Tensor:
 def squeeze(x: Operand, /, axis: int | Sequence[int]) -> Tensor:
     """`x` without the given axes, which must have size 1."""
     x = as_tensor(x)
-    axes = normalize_axes(axis, x.ndim)
-    if any(x.shape[each] != 1 for each in axes):
-        raise InvalidArgumentError(f"squeeze: axis {axis} of shape {x.shape} must have size 1")
-    return reshape(x, tuple(size for each, size in enumerate(x.shape) if each not in axes))
+    shape = list(x.shape)
+    for each in reversed(normalize_axes(axis, len(shape))):
+        if shape.pop(each) != 1:
+            raise InvalidArgumentError(f"squeeze: axis {axis} of shape {x.shape} must have size 1")
+    return reshape(x, shape)
 
 
 def permute_dims(x: Operand, /, axes: Sequence[int]) -> Tensor:

@@ -217,6 +217,8 @@ def _lead(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 def get_item(x: Tensor, key: Any) -> Tensor:
     """`x[key]`."""
+    if isinstance(key, Tensor) and key.dtype.kind in "iu" and x.shape:
+        return gather(x, wrap_index(key, x.shape[0]))
     if (plain := _plain_key(key)) and (attrs := _plain_attrs(plain)):
         return dispatch("StridedSlice", (x,), attrs)
     entries = _read_key(key)

@@ -20,6 +20,7 @@ from kernelry.meta import Meta
 from kernelry.specification import checked_meta
 
 MAX_CACHED_SCALARS = 1024
+_STANDARD = frozenset(dtypes.STANDARD)
 _DEFAULT_OF_KIND = {
     "i": dtypes.int32,
     "u": dtypes.int32,
@@ -61,9 +62,12 @@ def asarray(
         raise InvalidArgumentError("copy=False: this value becomes a tensor only as a copy")
     if isinstance(obj, Tensor):
         return kernelry.astype(obj, as_dtype(wanted))
-    if _holds_tensors(obj):
+    if type(obj) is np.ndarray and wanted is None and _is_ready(obj):
+        array = np.asarray(obj, as_dtype(obj.dtype))
+    elif _holds_tensors(obj):
         return kernelry.stack([asarray(each, dtype=wanted) for each in obj])
-    array = _host_array(obj, wanted)
+    else:
+        array = _host_array(obj, wanted)
     meta = checked_meta(array.shape, array.dtype)
     return _handed_out(Tensor(meta, _store(array, meta)))
 
@@ -143,6 +147,10 @@ def _store(array: np.ndarray[Any, Any], meta: Meta) -> Storage:
             return Storage(None, array.copy(), meta)
         device = open_device(FALLBACK_BACKEND)
     return upload(device, array, meta)
+
+
+def _is_ready(array: np.ndarray[Any, Any]) -> bool:
+    return array.flags.c_contiguous and array.dtype in _STANDARD
 
 
 def _holds_tensors(obj: Any) -> bool:

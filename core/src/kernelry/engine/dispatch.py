@@ -9,7 +9,7 @@ from kernelry.dtypes import int32
 from kernelry.engine.context import State, changed, get_state
 from kernelry.engine.conversion import as_tensor, meta_of
 from kernelry.engine.device import Device, started
-from kernelry.engine.execution import check_runnable, execute, run_composite
+from kernelry.engine.execution import adopt_buffers, as_list, check_runnable, execute, run_composite
 from kernelry.engine.kernel_gradients import record_call
 from kernelry.engine.resolution import Kind, Plan, advice, make_plan
 from kernelry.engine.selection import active_device, defaults
@@ -31,13 +31,14 @@ _LISTS = (list, tuple)
 
 def dispatch(name: str, inputs: Inputs, attrs: Attrs = None) -> Tensor:
     """Run a kernel of one output on tensors in its spec's order."""
-    output = _run_directly(name, inputs, attrs)
+    output: Tensor | None = _run_directly(name, inputs, attrs)
     return _run(get_state(), name, inputs, attrs, False)[1][0] if output is None else output
 
 
 def dispatch_many(name: str, inputs: Inputs, attrs: Attrs = None) -> tuple[Tensor, ...]:
-    """Run a kernel of any number of outputs on tensors in its spec's order."""
-    return tuple(_run(get_state(), name, inputs, attrs, False)[1])
+    """Run a kernel that gives a tuple on tensors in its spec's order."""
+    outputs: tuple[Tensor, ...] | None = _run_directly(name, inputs, attrs)
+    return tuple(_run(get_state(), name, inputs, attrs, False)[1]) if outputs is None else outputs
 
 
 def run_kernel(
@@ -115,8 +116,11 @@ def explain(
     return Explanation(plan.call, device.label, plan.kind, origin, plugin, declined, details)
 
 
-def _run_directly(name: str, inputs: Inputs, attrs: Attrs) -> Tensor | None:
-    """The common call, written out flat: nothing watches, and all is resolved and in place."""
+def _run_directly(name: str, inputs: Inputs, attrs: Attrs) -> Any:
+    """The common call, written out flat: nothing watches, and all is resolved and in place.
+
+    Gives a tensor or a tuple of them, or None for any other call.
+    """
     state = get_state()
     device = started.get(state.backend or defaults.backend)
     if device is None or state.watched:
@@ -145,15 +149,23 @@ def _run_directly(name: str, inputs: Inputs, attrs: Attrs) -> Tensor | None:
         plan = device.plans.get(tuple(key))
     except TypeError:
         plan = None
-    if plan is None or not plan.simple or (run := plan.run) is None:
+    if plan is None:
+        return None
+    call, run = plan.call, plan.run
+    if run is None or not plan.simple:
+        if call.casts and not call.several and not call.spec.donates:
+            return dispatch(name, _converted(call, inputs), attrs)
         return None
     if dropped:
         release_dropped()
     try:
         buffer = run(*buffers)
     except MemoryError:
-        buffer = retry_with_room(device, plan.call, plan.output_bytes, run, *buffers)
-    meta = plan.call.outputs[0]
+        buffer = retry_with_room(device, call, plan.output_bytes, run, *buffers)
+    if call.several:
+        results = as_list(call, buffer, "its kernel")
+        return tuple(adopt_buffers(device, results, call.outputs, storages))
+    meta = call.outputs[0]
     for storage in storages:
         if storage.buffer is buffer:
             return Tensor(meta, storage)
@@ -171,9 +183,7 @@ def _run(
         plan = _plan_for(active_device(), name, metas, attrs)
         call = plan.call
     if call.casts:
-        pairs = zip(call.flat_inputs, given, strict=True)
-        converted = [_convert(call, input_name, tensor) for (input_name, _), tensor in pairs]
-        return _run(state, name, call.group(converted), attrs, donate)
+        return _run(state, name, _converted(call, inputs), attrs, donate)
     flat = [tensor._current() for tensor in given] if state.variables else given
     tapes = [tape for tape in state.tapes if tape.watches(flat)] if state.tapes else None
     if not tapes:
@@ -237,8 +247,19 @@ def _plan_for(device: Device, name: str, metas: list[InputMeta], attrs: Attrs) -
     return plan
 
 
+def _converted(call: KernelCall, inputs: Inputs) -> Inputs:
+    converted = list(inputs)
+    for position, (name, given) in enumerate(zip(call.inputs, inputs, strict=False)):
+        if given is not None and name in call.casts:
+            if isinstance(given, Tensor):
+                converted[position] = _convert(call, name, given)
+            else:
+                converted[position] = [_convert(call, name, each) for each in given]
+    return converted
+
+
 def _convert(call: KernelCall, name: str, tensor: Tensor) -> Tensor:
-    dtype = call.casts.get(name, tensor.dtype)
+    dtype = call.casts[name]
     if tensor.dtype == dtype:
         return tensor
     if dtype == int32 and any(each.is_index and each.name == name for each in call.spec.inputs):

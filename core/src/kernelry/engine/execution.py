@@ -31,7 +31,7 @@ def run_composite(plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Call a composite, and hold it to its spec."""
     call = plan.call
     assert plan.kernel_func is not None
-    outputs = _as_list(call, plan.kernel_func(call, *call.group(inputs)), "its composite")
+    outputs = as_list(call, plan.kernel_func(call, *call.group(inputs)), "its composite")
     for output, meta in zip(outputs, call.outputs, strict=True):
         given = output.meta if isinstance(output, Tensor) else type(output).__name__
         if given != meta and not call.spec.data_dependent:
@@ -98,7 +98,7 @@ def _launch(plan: Plan, inputs: list[Tensor], donate: bool) -> list[Tensor]:
                 storages[position] = copied(device, given[position], meta)
     buffers = [storage.buffer for storage in storages]
     result = with_room(device, call, plan.output_bytes, plan.run, *buffers)
-    return adopt_buffers(device, _as_list(call, result, "its kernel"), call.outputs, storages)
+    return adopt_buffers(device, as_list(call, result, "its kernel"), call.outputs, storages)
 
 
 def _fall_back(plan: Plan, inputs: list[Tensor]) -> list[Tensor]:
@@ -129,10 +129,11 @@ def _report_fallback(plan: Plan) -> None:
         warn(message + advice(plan), FallbackWarning)
 
 
-def _as_list(call: KernelCall, result: Any, source: str) -> list[Any]:
+def as_list(call: KernelCall, result: Any, source: str) -> list[Any]:
+    """What a kernel or a composite returned, as one item for each output."""
     if not call.several and result is not None:
         return [result]
-    if not isinstance(result, tuple | list) or len(result) != len(call.outputs):
+    if not isinstance(result, (tuple, list)) or len(result) != len(call.outputs):
         raise BackendError(
             f"{call} has {len(call.outputs)} outputs, but {source} returned {result!r:.100}"
         )

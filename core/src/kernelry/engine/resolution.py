@@ -31,7 +31,7 @@ class Plan:
     Attributes:
         kernel_func: The kernel, or the composite.
         run: The kernel bound to the call, taking one buffer for each tensor given.
-        simple: One output of known shape from `run`, with nothing to convert or donate.
+        simple: `run` gives outputs of known shape, with nothing to convert or donate.
         free: A fallback that only brings in a dtype that the device lacks, and isn't counted.
         tentative: Only asks whether the call could run, and so runs no `setup` hook.
         on_host: For a fallback that has run, the plan that cpu follows.
@@ -124,7 +124,7 @@ def _try_kernels(plan: Plan, candidates: list[KernelConfig]) -> bool:
             plan.config, plan.kernel_func = config, config.kernel_func
             plan.run = _bind(plan.call, config.kernel_func)
             spec = plan.call.spec
-            plan.simple = not (plan.call.several or spec.donates or spec.data_dependent)
+            plan.simple = not (spec.donates or spec.data_dependent)
             return True
         plan.declined.append(f"the {config.origin} kernel declined: {reason}")
     return False

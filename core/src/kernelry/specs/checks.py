@@ -60,6 +60,8 @@ def as_shape(value: Any, name: str) -> tuple[int, ...]:
 
 def normalize_axis(axis: Any, ndim: int, name: str = "axis") -> int:
     """An axis in `range(ndim)`, counted from the end if negative."""
+    if type(axis) is int and -ndim <= axis < ndim:
+        return axis % ndim
     (checked,) = integers(axis, name, 1)
     require(-ndim <= checked < ndim, f"{name} {checked} is out of range for {ndim} axes")
     return checked % ndim
@@ -69,6 +71,8 @@ def normalize_axes(axes: Any, ndim: int, name: str = "axis") -> tuple[int, ...]:
     """Distinct axes in increasing order; None stands for all."""
     if axes is None:
         return tuple(range(ndim))
+    if type(axes) is int:
+        return (normalize_axis(axes, ndim, name),)
     found = sorted(normalize_axis(axis, ndim, name) for axis in integers(axes, name))
     require(len(set(found)) == len(found), f"{name} {axes!r} names an axis twice")
     return tuple(found)

@@ -1,7 +1,6 @@
 """The cpu backend: buffers are NumPy arrays that own their memory."""
 
 import contextvars
-import functools
 import os
 import platform
 from collections.abc import Callable, Sequence
@@ -79,13 +78,12 @@ class CpuBackend(kr.Backend):
 
     def bind(self, kernel_func: Callable[..., Any], call: kr.KernelCall) -> Callable[..., Any]:
         metas = list(call.inputs.values())
-        if call.several or call.spec.data_dependent:
-            return functools.partial(np.errstate(all="ignore")(_run_any), kernel_func, call)
         shapes = [meta.shape for _, meta in call.flat_inputs]
         plain = all(isinstance(meta, tuple) for meta in metas)
-        size, dtype = call.output.size, call.output.dtype
+        single = not (call.several or call.spec.data_dependent)
+        size, dtype = (call.output.size, call.output.dtype) if single else (0, None)
 
-        def run(*given: Any) -> Array:
+        def run(*given: Any) -> Any:
             arrays: Sequence[Any] = given
             buffers = given if plain else _flattened(given)
             for position, shape in enumerate(shapes):
@@ -104,7 +102,9 @@ class CpuBackend(kr.Backend):
                     and result.flags.c_contiguous
                 ):
                     return result
-                return _as_buffer(call, result, call.output, size, buffers)
+                if single:
+                    return _as_buffer(call, result, call.output, size, buffers)
+                return _as_buffers(call, result, list(buffers))
             finally:
                 _ERROR_STATE.reset(token)
 
@@ -121,26 +121,22 @@ def _flattened(given: Sequence[Any]) -> Sequence[Array]:
     return buffers
 
 
-def _run_any(kernel_func: Callable[..., Any], call: kr.KernelCall, *given: Any) -> Any:
-    buffers = list(_flattened(given))
-    arrays = [b.reshape(meta.shape) for b, (_, meta) in zip(buffers, call.flat_inputs, strict=True)]
-    returned = kernel_func(call, *call.group(arrays))
+def _as_buffers(call: kr.KernelCall, returned: Any, others: list[Array]) -> Any:
+    """`_as_buffer` for each of several outputs, or for those whose shapes depend on data."""
     results = returned if call.several else [returned]
-    if not isinstance(results, tuple | list) or len(results) != len(call.outputs):
+    if not isinstance(results, (tuple, list)) or len(results) != len(call.outputs):
         raise kr.BackendError(
             f"{call} has {len(call.outputs)} outputs, but its kernel returned {results!r:.100}"
         )
     outputs: list[Any] = []
+    sized = call.spec.data_dependent
     for result, meta in zip(results, call.outputs, strict=True):
-        if call.spec.data_dependent:
-            meta = kr.Meta(
-                result.shape if isinstance(result, kr.Sized) else np.shape(result), meta.dtype
-            )
-            result = result.buffer if isinstance(result, kr.Sized) else result
-        buffers.append(_as_buffer(call, result, meta, meta.size, buffers))
-        outputs.append(
-            kr.Sized(buffers[-1], meta.shape) if call.spec.data_dependent else buffers[-1]
-        )
+        if sized:
+            result, shape = result if isinstance(result, kr.Sized) else (result, np.shape(result))
+            meta = kr.Meta(shape, meta.dtype)
+        buffer = _as_buffer(call, result, meta, meta.size, others)
+        others.append(buffer)
+        outputs.append(kr.Sized(buffer, meta.shape) if sized else buffer)
     return tuple(outputs) if call.several else outputs[0]
 
 

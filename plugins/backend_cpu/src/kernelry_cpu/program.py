@@ -17,17 +17,22 @@ class ArrayProgram:
             assert step.run is not None
             finished = {*step.inputs, *step.outputs} - needed
             needed.update(step.inputs)
-            self._steps.append((step.run, step.inputs, step.outputs, step.call.several, finished))
+            overwritten = [value for value, _ in step.donations]
+            self._steps.append((step, step.run, overwritten, finished))
         self._steps.reverse()
 
     def __call__(self, buffers: Sequence[Any]) -> Sequence[Any]:
         values = dict(zip(self._inputs, buffers, strict=True))
         find = values.__getitem__
-        for run, inputs, outputs, several, finished in self._steps:
-            if several:
-                values.update(zip(outputs, run(*map(find, inputs)), strict=True))
+        for step, run, overwritten, finished in self._steps:
+            for value in overwritten:
+                # A kernel with nothing to do returns its input, which the record cannot show.
+                if sum(each is values[value] for each in (*buffers, *values.values())) > 1:
+                    values[value] = values[value].copy()
+            if step.call.several:
+                values.update(zip(step.outputs, run(*map(find, step.inputs)), strict=True))
             else:
-                values[outputs[0]] = run(*map(find, inputs))
+                values[step.outputs[0]] = run(*map(find, step.inputs))
             for value in finished:
                 del values[value]
         return [values[value] for value in self._outputs]

@@ -10,7 +10,9 @@ from kernelry_cpu.kernels.precision import Array
 
 @kr.kernel("Fill", "cpu")
 def fill(call: kr.KernelCall) -> Array:
-    return np.full(call.output.shape, call.attrs["value"], call.output.dtype)
+    result = np.empty(*call.outputs[0])
+    np.copyto(result, call.attrs["value"], "unsafe")
+    return result
 
 
 @kr.kernel("Range", "cpu")

@@ -9,7 +9,7 @@ import numpy as np
 
 import kernelry as kr
 from kernelry.dtypes import kind_of
-from kernelry_cpu.kernels.precision import Array, widen
+from kernelry_cpu.kernels.precision import Array, all_between, widen
 from kernelry_cpu.kernels.rows import LARGE, combine_rows, relu, repeats_along
 from kernelry_standard import SELU_ALPHA, SELU_SCALE
 
@@ -189,23 +189,34 @@ def identity(call: kr.KernelCall, x: Array) -> Array:
 
 @kr.kernel("Cast", "cpu")
 def cast(call: kr.KernelCall, x: Array) -> Array:
-    target = call.output.dtype
-    if kind_of(x.dtype) == "c" and kind_of(target) not in "bc":
-        x = x.real
-    if kind_of(x.dtype) == "f" and target.kind in "iu":
-        return _saturate(widen(x), np.iinfo(target))
-    if np.can_cast(x.dtype, target, "unsafe"):
-        return x.astype(target, copy=False)
+    if "convert" not in call.cache:
+        call.cache["convert"] = _conversion(x.dtype, call.output.dtype)
+    converted: Array = call.cache["convert"](x)
+    return converted
+
+
+def _conversion(source: kr.DType, target: kr.DType) -> Callable[[Array], Array]:
+    if kind_of(source) == "c" and kind_of(target) not in "bc":
+        of_real = _conversion(np.empty(0, source).real.dtype, target)
+        return lambda x: of_real(x.real)
+    if kind_of(source) == "f" and target.kind in "iu":
+        limits = np.iinfo(target)
+        low, high = limits.min, limits.max + 1
+        return lambda x: _truncate(widen(x), target, low, high)
+    if np.can_cast(source, target, "unsafe"):
+        return lambda x: x.astype(target, copy=False)
     # Two plugins' dtypes know nothing of each other, but each converts to NumPy's own.
-    return x.astype(np.float64).astype(target)
+    return lambda x: x.astype(np.float64).astype(target)
 
 
-def _saturate(x: Array, limits: "np.iinfo[np.integer]") -> Array:
-    """Truncate floats to integers. NumPy leaves NaN and overflow to the processor."""
+def _truncate(x: Array, target: kr.DType, low: int, high: int) -> Array:
+    """Floats as integers below `high`. NumPy leaves NaN and overflow to the processor."""
+    if all_between(x, low, high):
+        return x.astype(target)
     # Unlike the largest integer, the one after it is a power of two and exact as a float.
-    too_large = x >= float(limits.max + 1)
-    inside = np.where(too_large | np.isnan(x), 0, np.maximum(x, limits.min))
-    return np.where(too_large, limits.max, inside.astype(limits.dtype))
+    too_large = x >= float(high)
+    inside = np.where(too_large | np.isnan(x), 0, np.maximum(x, low))
+    return np.where(too_large, high - 1, inside.astype(target))
 
 
 @kr.kernel("ToIndex", "cpu")

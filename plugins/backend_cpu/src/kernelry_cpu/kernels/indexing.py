@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 import kernelry as kr
-from kernelry_cpu.kernels.precision import Array, working_dtype
+from kernelry_cpu.kernels.precision import Array, all_between, working_dtype
 
 
 def take_or_zero(x: Array, indices: Array, axis: int = 0) -> Array:
     """`np.take`, with zeros for indices out of range."""
+    if all_between(indices, 0, x.shape[axis]):
+        return np.asarray(x.take(indices, axis))
     inside = (indices >= 0) & (indices < x.shape[axis])
-    if inside.all():
-        return np.asarray(np.take(x, indices, axis))
     result = np.zeros((*x.shape[:axis], indices.size, *x.shape[axis + 1 :]), x.dtype)
     result[(slice(None),) * axis + (inside.reshape(-1),)] = np.take(x, indices[inside], axis)
     return result.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
@@ -77,6 +77,8 @@ def ravel_index(call: kr.KernelCall, indices: Array) -> Array:
 @kr.kernel("WrapIndex", "cpu")
 def wrap_index(call: kr.KernelCall, indices: Array) -> Array:
     size = call.attrs["size"]
+    if all_between(indices, 0, size):
+        return indices
     return np.where((indices < 0) & (indices >= -size), indices + size, indices)
 
 

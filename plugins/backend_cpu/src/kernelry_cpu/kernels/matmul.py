@@ -19,7 +19,8 @@ def batch_matmul(call: kr.KernelCall, a: Array, b: Array) -> Array:
     elif b.ndim == 2 and a.ndim > 2:
         # One tall product is faster than one per matrix of the batch.
         a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-    return np.asarray(a @ b).reshape(call.output.shape)
+    product: Array = a @ b
+    return product if product.ndim == call.output.ndim else product.reshape(call.output.shape)
 
 
 @kr.kernel("_FusedMatMul", "cpu")

@@ -1,4 +1,4 @@
-"""The dtypes that cpu kernels compute in."""
+"""The dtypes that cpu kernels compute in, and whether values fit a range."""
 
 from typing import Any, TypeAlias
 
@@ -22,6 +22,12 @@ def working_dtype(dtype: DType) -> DType:
 def widen(x: Array) -> Array:
     """The array in its working dtype, so that a result is rounded only once."""
     return x if x.itemsize >= 4 else x.astype(working_dtype(x.dtype), copy=False)
+
+
+def all_between(x: Array, low: int, high: int) -> bool:
+    """Whether every element is at least `low` and below `high`, which a NaN is not."""
+    # On a small array, `argmin` takes a third of the time of `min`.
+    return not x.size or bool(low <= x.item(x.argmin()) and x.item(x.argmax()) < high)
 
 
 def running_dtype(dtype: DType, terms: int) -> DType:

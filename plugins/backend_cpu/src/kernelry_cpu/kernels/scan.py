@@ -9,7 +9,7 @@ from kernelry_cpu.kernels.precision import Array, running_dtype
 def _scan(call: kr.KernelCall, x: Array, ufunc: np.ufunc) -> Array:
     axis, direction = call.attrs["axis"], -1 if call.attrs["reverse"] else 1
     result = np.empty(x.shape, running_dtype(x.dtype, x.shape[axis]))
-    source, target = (np.moveaxis(each, axis, 0)[::direction] for each in (x, result))
+    source, target = x.swapaxes(axis, 0)[::direction], result.swapaxes(axis, 0)[::direction]
     if call.attrs["exclusive"]:
         target[:1] = ufunc.identity
         source, target = source[:-1], target[1:]

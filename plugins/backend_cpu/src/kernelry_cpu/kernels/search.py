@@ -9,10 +9,12 @@ import kernelry as kr
 from kernelry_cpu.kernels.indexing import segment_sum
 from kernelry_cpu.kernels.precision import Array
 
+_STANDARD = frozenset(kr.dtypes.STANDARD)
+
 
 def _comparable(x: Array) -> Array:
     """`x` in a dtype whose NaNs NumPy puts last, which it doesn't promise for a plugin's."""
-    return x if x.dtype.isbuiltin == 1 else x.astype(np.float64)
+    return x if x.dtype in _STANDARD else x.astype(np.float64)
 
 
 def _order(x: Array, axis: int, descending: bool) -> Array:
@@ -36,6 +38,8 @@ def arg_sort(call: kr.KernelCall, x: Array) -> Array:
 @kr.kernel("Sort", "cpu")
 def sort(call: kr.KernelCall, x: Array) -> Array:
     axis = call.attrs["axis"]
+    if x.dtype in _STANDARD and not call.attrs["descending"]:
+        return np.sort(x, axis, kind="stable")
     return np.take_along_axis(x, _order(x, axis, call.attrs["descending"]), axis)
 
 

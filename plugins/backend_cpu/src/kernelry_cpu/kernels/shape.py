@@ -55,14 +55,17 @@ def pack(call: kr.KernelCall, tensors: list[Array]) -> Array:
 
 @kr.kernel("Unpack", "cpu")
 def unpack(call: kr.KernelCall, value: Array) -> tuple[Array, ...]:
-    return tuple(np.moveaxis(value, call.attrs["axis"], 0))
+    before = (slice(None),) * call.attrs["axis"]
+    return tuple([value[*before, place, ...] for place in range(len(call.outputs))])
 
 
 @kr.kernel("SplitV", "cpu")
 def split(call: kr.KernelCall, x: Array) -> tuple[Array, ...]:
-    cuts = itertools.accumulate(call.attrs["num_or_size_splits"], initial=0)
-    before = (slice(None),) * call.attrs["axis"]
-    return tuple(x[*before, start:stop] for start, stop in itertools.pairwise(cuts))
+    if "parts" not in call.cache:
+        cuts = itertools.accumulate(call.attrs["num_or_size_splits"], initial=0)
+        before = (slice(None),) * call.attrs["axis"]
+        call.cache["parts"] = [(*before, slice(*ends)) for ends in itertools.pairwise(cuts)]
+    return tuple([x[part] for part in call.cache["parts"]])
 
 
 @kr.kernel("Reverse", "cpu")
