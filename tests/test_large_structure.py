@@ -39,14 +39,14 @@ def test_transposes_of_several_partial_tiles(backend, rng):
 
 
 def test_a_long_sort_is_stable_and_puts_nan_last(backend, rng):
-    x = rng.integers(-500, 500, 70_001).astype(np.float32)
+    x = rng.integers(-500, 500, 140_001).astype(np.float32)
     x[rng.integers(0, x.size, 60)] = [np.nan, -np.nan, np.inf, -np.inf, -0.0, 1e-42] * 10
     assert_same(kr.argsort(x), np.argsort(x, kind="stable"))
 
 
 @pytest.mark.parametrize("k", [1, 40, 1500])
 def test_top_k_of_long_rows_takes_the_first_of_ties(backend, rng, k):
-    x = rng.integers(0, 900, (2, 5003)).astype(np.float32)
+    x = rng.integers(0, 900, (2, 70_003)).astype(np.float32)
     values, positions = kr.top_k(x, k)
     assert_same(positions, np.argsort(-x, kind="stable")[:, :k])
     assert_same(values, -np.sort(-x)[:, :k])

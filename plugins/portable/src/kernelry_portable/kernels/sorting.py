@@ -1,7 +1,9 @@
 """A stable merge sort of rows, and binary search, on int32 keys.
 
 Each output of a merge finds its element by a binary search of its own, so that a merge is a map
-launch. Where there are workgroups, the first ten merges happen in shared memory.
+launch. In a large sort, a launch before it marks where every 64th output is, which leaves each
+search six steps however long the runs are. Where there are workgroups, the first ten merges
+happen in shared memory.
 """
 
 import contextlib
@@ -12,6 +14,9 @@ import kernelry_portable as kp
 
 _THREADS = 256
 _TILE = 1024
+_MARK_STEP = 64
+# Below this, the launch for the marks costs more than the steps that they save.
+_MARKED_FROM = 1 << 17
 _LAST_KEY = 2**31 - 1
 
 
@@ -40,33 +45,64 @@ def bisect(
     return first.get()
 
 
-def _merge_source(
-    keys: kp.Input, start: kp.Value, run: kp.Operand, stop: kp.Operand, rank: kp.Value, most: int
-) -> kp.Value:
-    """Where element `rank` of the merge of the two runs from `start` is; `stop` may cut them."""
-    middle = start + kp.minimum(run, stop - start)
-    left, right = middle - start, kp.minimum(run, stop - middle)
-    taken = bisect(
-        kp.maximum(rank - right, 0),
-        kp.minimum(rank, left),
-        most,
-        lambda count: keys[start + count] <= keys[middle + rank - 1 - count],
-    )
-    from_left, from_right = start + taken, middle + rank - taken
-    has_left, has_right = taken < left, rank - taken < right
-    left_is_first = keys.get(from_left, where=has_left) <= keys.get(from_right, where=has_right)
-    return kp.where(has_left & (left_is_first | ~has_right), from_left, from_right)
+class _Runs:
+    """Two sorted runs of keys from `start` on, which `stop` may cut short."""
+
+    def __init__(self, keys: kp.Input, start: kp.Value, run: kp.Operand, stop: kp.Operand) -> None:
+        self.keys, self.start = keys, start
+        self.middle = start + kp.minimum(run, stop - start)
+        self.left, self.right = self.middle - start, kp.minimum(run, stop - self.middle)
+
+    def taken(self, rank: kp.Value, least: kp.Operand, most: int) -> kp.Value:
+        """How many of the first `rank` merged keys are the left run's: `least`, or `most` more."""
+        return bisect(
+            kp.maximum(rank - self.right, least),
+            kp.minimum(kp.minimum(rank, self.left), least + most),
+            most,
+            lambda count: (
+                self.keys[self.start + count] <= self.keys[self.middle + rank - 1 - count]
+            ),
+        )
+
+    def source(self, rank: kp.Value, least: kp.Operand, most: int) -> kp.Value:
+        """Where element `rank` of the merge is."""
+        taken = self.taken(rank, least, most)
+        from_left, from_right = self.start + taken, self.middle + rank - taken
+        has_left, has_right = taken < self.left, rank - taken < self.right
+        first = self.keys.get(from_left, where=has_left)
+        left_is_first = first <= self.keys.get(from_right, where=has_right)
+        return kp.where(has_left & (left_is_first | ~has_right), from_left, from_right)
+
+
+def _pair_of_runs(keys: kp.Input, row: kp.Value, pair: kp.Value, run: int) -> _Runs:
+    row_start = row * keys.shape[1]
+    return _Runs(keys, row_start + pair * 2 * run, run, row_start + keys.shape[1])
+
+
+def _mark_merges(i: kp.Value, keys: kp.Input, *, run: int, out: kr.Meta) -> kp.Value:
+    row, pair, mark = kp.unravel(i, out.shape)
+    runs = _pair_of_runs(keys, row, pair, run)
+    return runs.taken(kp.minimum(mark * _MARK_STEP, runs.left + runs.right), 0, run)
 
 
 def _merge_runs(
-    i: kp.Value, keys: kp.Input, order: kp.Input, *, run: int, keep: int, out: kr.Meta
+    i: kp.Value,
+    keys: kp.Input,
+    order: kp.Input,
+    marks: kp.Input | None,
+    *,
+    run: int,
+    keep: int,
+    out: kr.Meta,
 ) -> tuple[kp.Value, kp.Value]:
     """Merge each pair of sorted runs in each row, and keep the first `keep` of the pair."""
     row, column = divmod(i, out.shape[1])
     pair, rank = divmod(column, keep)
-    row_start = row * keys.shape[1]
-    start = row_start + pair * 2 * run
-    source = _merge_source(keys, start, run, row_start + keys.shape[1], rank, run)
+    runs = _pair_of_runs(keys, row, pair, run)
+    if marks is None:
+        source = runs.source(rank, 0, run)
+    else:
+        source = runs.source(rank, marks[row, pair, rank // _MARK_STEP], _MARK_STEP - 1)
     return keys[source], order[source]
 
 
@@ -102,7 +138,7 @@ def _sort_tiles(
         merged = []
         for slot in slots:
             rank = slot & ((2 << level) - 1)
-            source = _merge_source(tile_keys, slot - rank, 1 << level, _TILE, rank, _TILE // 2)
+            source = _Runs(tile_keys, slot - rank, 1 << level, _TILE).source(rank, 0, _TILE // 2)
             merged.append((tile_keys[source], tile_order[source]))
         kp.barrier(shared_only=True)
         for slot, (key, position) in zip(slots, merged, strict=True):
@@ -143,6 +179,11 @@ def sort_rows(plan: kp.Plan, keys: kp.Array, count: int) -> tuple[kp.Array, kp.A
     while keys.shape[1] > run:
         run, keep = kp.dynamic((run, min(2 * run, count)))
         metas = _trimmed(keys, 2 * run, keep)
-        keys, order = plan.map(_merge_runs, metas, keys, order, run=run, keep=keep)
+        marks = None
+        if run > _MARK_STEP and keys.size >= _MARKED_FROM:
+            pairs = kp.ceil_div(keys.shape[1], 2 * run)
+            shape = keys.shape[0], pairs, kp.ceil_div(keep, _MARK_STEP)
+            marks = plan.map(_mark_merges, kr.Meta(shape, kp.int32), keys, run=run)
+        keys, order = plan.map(_merge_runs, metas, keys, order, marks, run=run, keep=keep)
         run = keep
     return keys, order
