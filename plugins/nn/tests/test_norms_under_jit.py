@@ -26,7 +26,7 @@ def test_the_gradient_of_rms_norm_over_many_rows_is_right_under_jit(backend):
 
 @pytest.mark.parametrize("kernel", ["RMSNorm", "LayerNorm"])
 def test_glsl_reads_shared_memory_at_no_constant_index(kernel):
-    inputs = [kr.Meta((4096, 384), kr.float32), kr.Meta((384,), kr.float32)]
+    inputs = [kr.Meta((512, 384), kr.float32), kr.Meta((384,), kr.float32)]
     source = kp.source(kernel, inputs, dialect="opengl")
     assert re.search(r"= s\d+\[\d+ \+ int\(gl_WorkGroupID.z\)\]", source)
     assert not re.search(r"= s\d+\[\d+\]", source)

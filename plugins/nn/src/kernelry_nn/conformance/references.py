@@ -29,7 +29,10 @@ def layer_norm(x: Array, weight: Array, bias: Array | None = None, epsilon: floa
 
 def norm_grad(norm: Callable[..., Array]) -> Callable[..., Result]:
     def reference(dy: Array, x: Array, weight: Array, **attrs: float) -> Result:
-        dx = _pull_back(lambda x: norm(x, weight, **attrs), x, dy)
+        # The rows are independent, so each complex step moves a whole column.
+        steps = np.eye(weight.size) * 1e-30j
+        slopes = [np.sum(norm(x + step, weight, **attrs).imag * dy, axis=-1) for step in steps]
+        dx = np.stack(slopes, axis=-1) * 1e30
         return dx, _pull_back(lambda weight: norm(x, weight, **attrs), weight, dy)
 
     return reference

@@ -8,6 +8,7 @@
 #define BLOCK 64
 #define CHUNKS (HEAD_SIZE / 8)
 #define PITCH (CHUNKS + 1)  // One chunk of padding spreads a tile's rows over the banks.
+#define TILE (BLOCK * PITCH)
 #define LOG2_E 1.4426950408889634f
 #define UNROLLED _Pragma("unroll")
 #define EACH(n, pieces) UNROLLED for (int n = 0; n < pieces; n++) UNROLLED for (int e = 0; e < 4; e++)
@@ -26,7 +27,7 @@
 #endif
 
 #define FIND_BLOCK(block_number) \
-    __local uint4 first[BLOCK * PITCH], second[BLOCK * PITCH]; \
+    __local uint4 tiles[4 * TILE]; \
     const int lane = get_local_id(0) % 32, start = (block_number) * BLOCK; \
     const int row = start + get_local_id(0) / 32 * 16 + lane / 4; \
     const uint batch = (uint)get_group_id(0) / heads, head = (uint)get_group_id(0) % heads, salt = SALT; \
@@ -90,13 +91,21 @@ inline void copy_tile(__local uint4 *tile, __global const uint4 *source, int pit
     }
 }
 
-// Replace both tiles with the blocks at `from`. Rows past the end are zero.
-#define LOAD_TILES(a, a_pitch, b, b_pitch, from) \
-    barrier(CLK_LOCAL_MEM_FENCE); \
-    copy_tile(first, a, a_pitch, from, length); \
-    copy_tile(second, b, b_pitch, from, length); \
+// Start copying the blocks at `from` into one of the two pairs of tiles. Rows past the end are zero.
+#define LOAD_PAIR(pair, a, a_pitch, b, b_pitch, from) \
+    copy_tile(tiles + (pair) * 2 * TILE, a, a_pitch, from, length); \
+    copy_tile(tiles + (pair) * 2 * TILE + TILE, b, b_pitch, from, length);
+#define AWAIT_TILES \
     asm volatile("cp.async.wait_all;" ::: "memory"); \
     barrier(CLK_LOCAL_MEM_FENCE);
+
+// Walk over the other side: `first` and `second` hold the blocks at `other`, while the next ones
+// arrive. Pair 0 must be on its way with the blocks at `from`.
+#define WALK(from, stop) for (int other = from, pair = 0; other < stop; other += BLOCK, pair ^= 1)
+#define NEXT_TILES(a, a_pitch, b, b_pitch, stop) \
+    AWAIT_TILES \
+    if (other + BLOCK < stop) { LOAD_PAIR(pair ^ 1, a, a_pitch, b, b_pitch, other + BLOCK) } \
+    __local uint4 *first = tiles + pair * 2 * TILE, *second = first + TILE;
 
 inline void take_own_rows(uint own[CHUNKS / 2][4], __local uint4 *tile)
 {
@@ -133,13 +142,20 @@ inline void add_weighted(float sums[CHUNKS][4], float weights[8][4], __local uin
     }
 }
 
+// Neighbouring lanes swap a word, so that each four of them write 32 bytes in a row.
 inline void store_rows(__global uint4 *target, int pitch, int row, int length, float sums[CHUNKS][4], float factor)
 {
-    UNROLLED for (int n = 0; n < CHUNKS; n++)
-        UNROLLED for (int lower = 0; lower < 2; lower++)
+    const int odd = get_local_id(0) % 2;
+    UNROLLED for (int n = 0; n < CHUNKS; n += 2)
+        UNROLLED for (int lower = 0; lower < 2; lower++) {
+            const uint left = pack(sums[n][2 * lower] * factor, sums[n][2 * lower + 1] * factor);
+            const uint right = pack(sums[n + 1][2 * lower] * factor, sums[n + 1][2 * lower + 1] * factor);
+            const uint swapped = as_uint(from_lane(as_float(odd ? left : right), 1));
+            uint2 words;
+            words.x = odd ? swapped : left, words.y = odd ? right : swapped;
             if (row + lower * 8 < length)
-                ((__global uint *)(target + (size_t)(row + lower * 8) * pitch + n))[get_local_id(0) % 4] =
-                    pack(sums[n][2 * lower] * factor, sums[n][2 * lower + 1] * factor);
+                ((__global uint2 *)(target + (size_t)(row + lower * 8) * pitch + n + odd))[get_local_id(0) % 4 / 2] = words;
+        }
 }
 
 // The blocks with the most work come first.
@@ -149,16 +165,17 @@ KERNEL attend(__global const uint4 *qkv, KEY_ARGUMENT __global uint4 *result, __
     uint queries[CHUNKS / 2][4];
     float sums[CHUNKS][4], scores[8][4], peak[2] = {-MAXFLOAT, -MAXFLOAT}, total[2] = {0, 0};
     EACH(n, CHUNKS) sums[n][e] = 0;
-    LOAD_TILES(q, 3 * width, q, 3 * width, start)
-    take_own_rows(queries, first);
-    for (int other = 0; other <= start; other += BLOCK) {
-        LOAD_TILES(k, 3 * width, v, 3 * width, other)
+    copy_tile(tiles + 2 * TILE, q, 3 * width, start, length);
+    LOAD_PAIR(0, k, 3 * width, v, 3 * width, 0)
+    AWAIT_TILES
+    take_own_rows(queries, tiles + 2 * TILE);
+    WALK(0, start + 1) {
+        NEXT_TILES(k, 3 * width, v, 3 * width, start + 1)
         dot_rows(scores, queries, first);
         float raised[2] = {peak[0], peak[1]}, shrink[2];
-        EACH(n, 8) {
-            scores[n][e] = other + COLUMN <= ROW ? scores[n][e] * (scale * LOG2_E) : -INFINITY;
-            raised[e / 2] = fmax(raised[e / 2], scores[n][e]);
-        }
+        EACH(n, 8) scores[n][e] *= scale * LOG2_E;
+        if (other == start) EACH(n, 8) if (other + COLUMN > ROW) scores[n][e] = -INFINITY;
+        EACH(n, 8) raised[e / 2] = fmax(raised[e / 2], scores[n][e]);
         UNROLLED for (int r = 0; r < 2; r++) {
             raised[r] = fmax(raised[r], from_lane(raised[r], 1));
             raised[r] = fmax(raised[r], from_lane(raised[r], 2));
@@ -199,18 +216,20 @@ KERNEL query_gradient(GRADIENT_ARGUMENTS)
         shift[r] = PER_QUERY(log_sum_exp, row + r * 8) * LOG2_E;
         deltas[r] = PER_QUERY(delta, row + r * 8);
     }
-    LOAD_TILES(q, 3 * width, dy + plain_start, width, start)
-    take_own_rows(queries, first);
-    take_own_rows(dys, second);
-    for (int other = 0; other <= start; other += BLOCK) {
-        LOAD_TILES(k, 3 * width, v, 3 * width, other)
+    LOAD_PAIR(1, q, 3 * width, dy + plain_start, width, start)
+    LOAD_PAIR(0, k, 3 * width, v, 3 * width, 0)
+    AWAIT_TILES
+    take_own_rows(queries, tiles + 2 * TILE);
+    take_own_rows(dys, tiles + 3 * TILE);
+    WALK(0, start + 1) {
+        NEXT_TILES(k, 3 * width, v, 3 * width, start + 1)
         dot_rows(scores, queries, first);
         dot_rows(dweights, dys, second);
         EACH(n, 8) {
             const float weight = power_of_two(scores[n][e] * (scale * LOG2_E) - shift[e / 2]);
-            const float dscore = weight * (DROPPED(dweights[n][e], ROW, other + COLUMN) - deltas[e / 2]);
-            scores[n][e] = other + COLUMN <= ROW ? dscore : 0;
+            scores[n][e] = weight * (DROPPED(dweights[n][e], ROW, other + COLUMN) - deltas[e / 2]);
         }
+        if (other == start) EACH(n, 8) if (other + COLUMN > ROW) scores[n][e] = 0;
         add_weighted(sums, scores, first);
     }
     store_rows(result + packed_start, 3 * width, row, length, sums, scale);
@@ -220,31 +239,33 @@ KERNEL query_gradient(GRADIENT_ARGUMENTS)
 KERNEL key_gradient(GRADIENT_ARGUMENTS)
 {
     FIND_BLOCK(get_group_id(1))
-    __local float shifts[2][BLOCK], deltas[2][BLOCK];
+    __local float statistics[2][2][BLOCK] __attribute__((aligned(8)));
     uint keys[CHUNKS / 2][4], values[CHUNKS / 2][4];
     float dk[CHUNKS][4], dv[CHUNKS][4], scores[8][4], dweights[8][4];
     EACH(n, CHUNKS) dk[n][e] = dv[n][e] = 0;
-    LOAD_TILES(k, 3 * width, v, 3 * width, start)
-    take_own_rows(keys, first);
-    take_own_rows(values, second);
-    for (int other = start; other < length; other += BLOCK) {
-        // Slower warps may still be reading the other slot.
-        const int slot = other / BLOCK % 2, thread = get_local_id(0);
-        if (thread < BLOCK) {
-            shifts[slot][thread] = PER_QUERY(log_sum_exp, other + thread) * LOG2_E;
-            deltas[slot][thread] = PER_QUERY(delta, other + thread);
-        }
-        LOAD_TILES(q, 3 * width, dy + plain_start, width, other)
+    LOAD_PAIR(1, k, 3 * width, v, 3 * width, start)
+    LOAD_PAIR(0, q, 3 * width, dy + plain_start, width, start)
+    // Half of the threads fetch a block's shifts and half its deltas, one block ahead.
+    const int place = get_local_id(0) % BLOCK, kind = get_local_id(0) / BLOCK;
+    __global const float *statistic = kind ? delta : log_sum_exp;
+    float upcoming = PER_QUERY(statistic, start + place);
+    AWAIT_TILES
+    take_own_rows(keys, tiles + 2 * TILE);
+    take_own_rows(values, tiles + 3 * TILE);
+    WALK(start, length) {
+        // Slower warps may still be reading the other pair's. A query past the end gets no weight.
+        statistics[pair][kind][place] = kind ? upcoming : other + place < length ? upcoming * LOG2_E : INFINITY;
+        upcoming = PER_QUERY(statistic, other + BLOCK + place);
+        NEXT_TILES(q, 3 * width, dy + plain_start, width, length)
         dot_rows(scores, keys, first);
         dot_rows(dweights, values, second);
         EACH(n, 8) {
-            const int query = other + COLUMN;
-            const bool visible = ROW <= query && query < length;
-            const float weight = power_of_two(scores[n][e] * (scale * LOG2_E) - shifts[slot][COLUMN]);
-            const float kept = DROPPED(1.0f, query, ROW);
-            dweights[n][e] = visible ? weight * (dweights[n][e] * kept - deltas[slot][COLUMN]) : 0;
-            scores[n][e] = visible ? weight * kept : 0;
+            const float weight = power_of_two(scores[n][e] * (scale * LOG2_E) - statistics[pair][0][COLUMN]);
+            const float kept = DROPPED(1.0f, other + COLUMN, ROW);
+            dweights[n][e] = weight * (dweights[n][e] * kept - statistics[pair][1][COLUMN]);
+            scores[n][e] = weight * kept;
         }
+        if (other == start) EACH(n, 8) if (ROW > other + COLUMN) scores[n][e] = dweights[n][e] = 0;
         add_weighted(dv, scores, second);
         add_weighted(dk, dweights, first);
     }

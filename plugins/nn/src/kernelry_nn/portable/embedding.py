@@ -7,35 +7,39 @@ from kernelry_nn.kernels.embedding import EmbeddingGrad, RotaryEmbedding, rotary
 # A small table alone gives too few threads, so the ids are cut into runs that are summed apart.
 _THREADS_WANTED = 1 << 20
 _SHORTEST_RUN = 128
+_PLACES_A_TRIP = 8
 
 
-def _find_span(i: kp.Value, ids: kp.Input, *, rows: int, run: int) -> tuple[kp.Value, kp.Value]:
-    """Where in its run a row is first named, and one past where last: most rows never are."""
-    part, row = divmod(i, rows)
-    start, stop = kp.var(ids.size), kp.var(0)
-    for offset in kp.range(run):
-        place = part * run + offset
-        with kp.when(ids.get(place, -1) == row):
-            start.set(kp.minimum(start, place))
-            stop.set(place + 1)
-    return start, stop
+def _find(ids: kp.Input, row: kp.Value, start: kp.Value, run: int) -> kp.Value:
+    """The first place from `start` to the end of its run that names a row; else `ids.size`."""
+    found = kp.var(ids.size)
+    stop = kp.minimum((start // run + 1) * run, ids.size)
+    # Several places a trip, since a thread that may leave early waits for each trip's loads.
+    for place in kp.range(start, stop, _PLACES_A_TRIP, limit=kp.ceil_div(run, _PLACES_A_TRIP)):
+        for at in (place + more for more in reversed(range(_PLACES_A_TRIP))):
+            found.set(kp.where((at < stop) & (ids.get(at) == row), at, found))
+        kp.break_if(found < ids.size)
+    return found.get()
 
 
-def _sum_span(
-    i: kp.Value,
-    dy: kp.Input,
-    ids: kp.Input,
-    starts: kp.Input,
-    stops: kp.Input,
-    *,
-    rows: int,
-    run: int,
-) -> kp.Value:
-    span, column = divmod(i, dy.shape[1])
-    total = kp.var(0.0)
-    for place in kp.range(starts[span], stops[span], limit=run):
-        with kp.when(ids[place] == span % rows):
-            total += dy[place, column]
+def _link(i: kp.Value, ids: kp.Input, *, rows: int, run: int) -> kp.Value:
+    """For each place, the next in its run with its id; then, for each run and row, the first."""
+    is_place = i < ids.size
+    part, row = divmod(kp.maximum(i - ids.size, 0), rows)
+    found = _find(
+        ids, kp.where(is_place, ids.get(i), row), kp.where(is_place, i + 1, part * run), run
+    )
+    return kp.where(is_place & ((i + 1) % run == 0), ids.size, found)
+
+
+def _sum_chain(i: kp.Value, dy: kp.Input, links: kp.Input, *, run: int) -> kp.Value:
+    places = dy.shape[0]
+    chain, column = divmod(i, dy.shape[1])
+    place, total = kp.var(links[places + chain]), kp.var(0.0)
+    for _ in kp.range(run):
+        kp.break_if(place >= places)
+        total += dy[place, column]
+        place.set(links[place])
     return total
 
 
@@ -52,10 +56,10 @@ def embedding_grad(plan: kp.Plan, dy: kp.Array, ids: kp.Array, *, rows: int) -> 
     if not ids.size:
         return plan.full(table, 0.0)
     parts = max(1, min(_THREADS_WANTED // table.size, ids.size // _SHORTEST_RUN))
-    sizes = {"rows": rows, "run": kp.ceil_div(ids.size, parts)}
-    spans = plan.map(_find_span, (kr.Meta((parts, rows), kr.int32),) * 2, ids, **sizes)
+    run = kp.ceil_div(ids.size, parts)
+    links = plan.map(_link, kr.Meta((ids.size + parts * rows,), kr.int32), ids, rows=rows, run=run)
     partial = table if parts == 1 else kr.Meta((parts, table.size), kr.float32)
-    sums: kp.Array = plan.map(_sum_span, partial, dy.reshape((ids.size, -1)), ids, *spans, **sizes)
+    sums: kp.Array = plan.map(_sum_chain, partial, dy.reshape((ids.size, -1)), links, run=run)
     return sums if parts == 1 else plan.map(_sum_runs, table, sums)
 
 

@@ -9,6 +9,7 @@ from kernelry_nn.portable.rows import group_sum, sum_rows, threads_for
 
 _MOST_GROUPS = 512
 _MOST_TENSORS_A_LAUNCH = 16
+_UPDATES_A_THREAD = 4
 
 
 def _sum_squares(group: kp.Group, tensors: list[kp.Input], sums: kp.Output, *, start: int) -> None:
@@ -54,8 +55,7 @@ def global_norm(plan: kp.Plan, tensors: list[kp.Array]) -> kp.Array:
     return sum_rows(plan, sums, plan.call.output, root=True)
 
 
-@kp.kernel(AdamWUpdate)
-def adamw_update(
+def _updated(
     i: kp.Value,
     parameter: kp.Input,
     gradient: kp.Input,
@@ -68,12 +68,42 @@ def adamw_update(
     epsilon: float,
     weight_decay: float,
 ) -> tuple[kp.Value, ...]:
+    old = parameter[i], mean[i], variance[i]
     rate, step, factor = controls[0], controls[1], controls[2]
     slope = gradient[i] * factor
-    new_mean = beta1 * mean[i] + (1 - beta1) * slope
-    new_variance = beta2 * variance[i] + (1 - beta2) * slope * slope
+    new_mean = beta1 * old[1] + (1 - beta1) * slope
+    new_variance = beta2 * old[2] + (1 - beta2) * slope * slope
     spread = kp.sqrt(new_variance / -kp.expm1(step * log_of_beta(beta2))) + epsilon
     direction = new_mean / -kp.expm1(step * log_of_beta(beta1)) / spread
-    moved = parameter[i] * (1 - rate * weight_decay) - rate * direction
-    changes = (parameter, moved), (mean, new_mean), (variance, new_variance)
-    return tuple(kp.where(factor == 0, old[i], new) for old, new in changes)
+    new = old[0] * (1 - rate * weight_decay) - rate * direction, new_mean, new_variance
+    return tuple(kp.where(factor == 0, *pair) for pair in zip(old, new, strict=True))
+
+
+def _update_in_place(
+    group: kp.Group, gradient: kp.Input, controls: kp.Input, *state: kp.Output, **attrs: float
+) -> None:
+    parameter, mean, variance = state
+    first = group.id * group.threads * _UPDATES_A_THREAD + group.thread
+    places = [first + number * group.threads for number in range(_UPDATES_A_THREAD)]
+    # All loads come before the stores, so that they are under way together. A place past the end
+    # reads the thread's own first one, which no other thread writes.
+    with kp.when(first < gradient.size):
+        inside = (kp.where(place < gradient.size, place, first) for place in places)
+        results = [
+            _updated(i, parameter, gradient, mean, variance, controls, **attrs) for i in inside
+        ]
+        for place, values in zip(places, results, strict=True):
+            with kp.when(place < gradient.size):
+                for array, value in zip(state, values, strict=True):
+                    array[place] = value
+
+
+@kp.plan(AdamWUpdate)
+def adamw_update(plan: kp.Plan, *arrays: kp.Array, **attrs: float) -> tuple[kp.Array, ...]:
+    parameter, gradient, mean, variance, controls = arrays
+    if not plan.has_groups:
+        return plan.map(_updated, plan.call.outputs, *arrays, **attrs)
+    threads = threads_for(plan, parameter.size)
+    sizes = {"groups": kp.ceil_div(parameter.size, threads * _UPDATES_A_THREAD), "threads": threads}
+    state = parameter, mean, variance
+    return plan.group(_update_in_place, state, gradient, controls, **sizes, **attrs)
