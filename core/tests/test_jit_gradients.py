@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -219,3 +220,14 @@ def test_a_jitted_method_lets_its_instance_go_after_a_gradient():
     weight = weakref.ref(layer.weight)
     del layer
     assert weight() is None
+
+
+def test_threads_share_one_recording_and_keep_their_own_residuals(backend):
+    gradient = kr.grad(kr.jit(lambda x: kr.sum(x * x * x)))
+
+    def work(number):
+        with kr.use_backend(backend):
+            return [gradient(kr.asarray([number + 0.0])).item() for _ in range(20)]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(8))) == [[3 * n * n] * 20 for n in range(8)]

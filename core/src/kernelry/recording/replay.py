@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,12 +123,9 @@ class Replay:
         self, numbered: list[tuple[int, Step]], metas: list[Meta]
     ) -> tuple[list[Step], set[int]]:
         """Copy what a step would overwrite while it is still needed; say what is overwritten."""
-        root: dict[int, int] = {}
-        last_use = dict(self._last_use)
-        for _, step in numbered:
-            if step.call.spec.view:
-                base = root[step.outputs[0]] = root.get(step.inputs[0], step.inputs[0])
-                last_use[base] = max(last_use[base], last_use.get(step.outputs[0], 0))
+        root, last_use = _roots_of_views(step for _, step in numbered), dict(self._last_use)
+        for view, base in root.items():
+            last_use[base] = max(last_use[base], last_use.get(view, 0))
         steps, overwritten = [], set()
         for position, step in numbered:
             if step.call.spec.donates:
@@ -188,12 +185,18 @@ class _Compiled:
         return adopt_buffers(device, results, self._metas, storages)
 
 
-def _peak_bytes(record: Record) -> int:
-    """The most that a record's own values hold at once, when its steps run in order."""
+def _roots_of_views(steps: Iterable[Step]) -> dict[int, int]:
+    """For each value that is a view, the value that owns its buffer."""
     root: dict[int, int] = {}
-    for step in record.steps:
+    for step in steps:
         if step.call.spec.view:
             root[step.outputs[0]] = root.get(step.inputs[0], step.inputs[0])
+    return root
+
+
+def _peak_bytes(record: Record) -> int:
+    """The most that a record's own values hold at once, when its steps run in order."""
+    root = _roots_of_views(record.steps)
     seen, held, peak = set(record.inputs), 0, 0
     needed: Sequence[int] = record.outputs
     for step in reversed(record.steps):

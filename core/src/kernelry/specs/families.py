@@ -1,6 +1,6 @@
 """Specs of the standard kernels, one module a family. Importing a module declares its contents."""
 
-from kernelry.specs import (
+from kernelry.specs import (  # noqa: F401
     convolution,
     creation,
     detection,
@@ -20,24 +20,3 @@ from kernelry.specs import (
     sparse,
     spectral,
 )
-
-__all__ = [
-    "convolution",
-    "creation",
-    "detection",
-    "elementwise",
-    "image",
-    "indexing",
-    "matmul",
-    "normalization",
-    "pooling",
-    "ragged",
-    "random",
-    "reduction",
-    "scan",
-    "search",
-    "shape",
-    "slicing",
-    "sparse",
-    "spectral",
-]

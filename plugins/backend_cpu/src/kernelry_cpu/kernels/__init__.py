@@ -1,6 +1,6 @@
 """NumPy kernels, one module a family. Importing a module declares its contents."""
 
-from kernelry_cpu.kernels import (
+from kernelry_cpu.kernels import (  # noqa: F401
     convolution,
     creation,
     detection,
@@ -20,24 +20,3 @@ from kernelry_cpu.kernels import (
     sparse,
     spectral,
 )
-
-__all__ = [
-    "convolution",
-    "creation",
-    "detection",
-    "elementwise",
-    "image",
-    "indexing",
-    "matmul",
-    "normalization",
-    "pooling",
-    "ragged",
-    "random",
-    "reduction",
-    "scan",
-    "search",
-    "shape",
-    "slicing",
-    "sparse",
-    "spectral",
-]
