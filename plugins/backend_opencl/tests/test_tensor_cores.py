@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry_opencl.tensor_cores import programs, schedule
+from kernelry_opencl.tensor_cores import matmul, programs, schedule
 
 TRANSPOSES = list(itertools.product([False, True], repeat=2))
 
@@ -106,3 +106,30 @@ def test_every_variant_passes_its_self_check(opencl, transposes):
             backend, variant, problem, 1 + (number + transposes[0]) % 2
         )
         assert not isinstance(program, str), program
+
+
+@pytest.mark.parametrize("number", range(7))
+@pytest.mark.parametrize("sizes", [(3, 8448, 200, 512), (2, 333, 72, 136)])
+def test_every_variant_takes_batches_and_tails(opencl, monkeypatch, number, sizes):
+    backend = opencl()
+    on_tensor_cores(backend)
+    variants = programs.variants_for(backend, kr.float16)
+    monkeypatch.setattr(matmul, "variants_for", lambda *_: [variants[number % len(variants)]])
+    batch, rows, inner, columns = sizes
+    random = np.random.default_rng(0)
+    shapes = (batch, rows, inner), (batch, inner, columns), (columns,), (batch, rows, columns)
+    a, b, bias, residual = (random.integers(-2, 3, shape).astype(np.float16) for shape in shapes)
+
+    @kr.jit
+    def layer(a, b, bias, residual):
+        product = a @ b
+        return product, kr.astype(kr.relu(product + bias), kr.float32) + residual
+
+    with kr.use_backend("fresh"):
+        profile = kr.profile(lambda: layer(a, b, bias, residual))
+        assert len(profile.kernels) == 1, profile
+        exact = a.astype(np.float32) @ b.astype(np.float32)
+        np.testing.assert_array_equal(profile.result[0].numpy(), exact)
+        expected = np.maximum(exact + bias, 0) + residual
+        np.testing.assert_array_equal(profile.result[1].numpy(), expected)
+        np.testing.assert_array_equal((kr.asarray(a) @ kr.asarray(b)).numpy(), exact)

@@ -23,6 +23,7 @@ _TEMPLATES = {
     "min.float32": "fmin({0}, {1})",
     "max.float32": "fmax({0}, {1})",
     "fast_exp": "native_exp({0})",
+    "fast_reciprocal": "native_recip({0})",
     "multiply_high": "mul_hi({0}, {1})",
     "power": "pow({0}, {1})",
     "isnan": "(isnan({0}) != 0)",
@@ -73,6 +74,8 @@ float add_float(__global float *place, float amount) {
 # NVIDIA's compiler takes inline PTX, which reaches instructions that OpenCL C has no name for.
 _NVIDIA_TEMPLATES = {
     **kp.calls("shuffle_xor", arity=2),
+    # The native_ functions spend several instructions on denormal numbers.
+    **kp.calls("fast_exp", "fast_reciprocal"),
     # Four halves move as one integer, so that they are one access whatever the library does.
     "load4.float16": "unpack_halves(((const __global ulong *){memory})[{index}])",
     "store4.float16": "((__global ulong *){memory})[{index}] = pack_halves({0});",
@@ -103,6 +106,18 @@ float round_to_half(float x) {
   return y;
 }
 """,
+    "fast_exp": """\
+float fast_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.442695f));
+  return x;
+}
+""",
+    "fast_reciprocal": """\
+float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+""",
     "shuffle_xor": """\
 int shuffle_xor(int x, int distance) {
   int other;
@@ -121,12 +136,18 @@ float add_float(__global float *place, float amount) {
 }
 
 
+def pointer_type(array: kp.Declaration) -> str:
+    """How a buffer is declared, up to its name."""
+    element = OPENCL.types[array.element]
+    return f"__global {element} *" if array.is_written else f"__global const {element} *restrict "
+
+
 def _frame(listing: kp.Listing) -> str:
     types = OPENCL.types
+    suffixes = [""] if listing.copies == 1 else [f"_{copy}" for copy in range(listing.copies)]
     parameters = [
-        f"__global {types[array.element]} *{array.name}"
-        if array.is_written
-        else f"__global const {types[array.element]} *restrict {array.name}"
+        pointer_type(array) + array.name + suffix
+        for suffix in suffixes
         for array in listing.buffers
     ]
     parameters += [f"const {types[dtype]} {name}" for name, dtype in listing.scalars]
@@ -141,6 +162,11 @@ def _frame(listing: kp.Listing) -> str:
         "  const int group = get_group_id(1) * get_num_groups(0) + get_group_id(0);",
         "  const int thread = get_local_id(0);",
     ]
+    for array in listing.buffers if listing.copies > 1 else ():
+        choices = (
+            f"get_group_id(2) == {k} ? {array.name}_{k} : " for k in range(1, listing.copies)
+        )
+        lines.append(f"  {pointer_type(array)}{array.name} = {''.join(choices)}{array.name}_0;")
     if listing.threads is None:
         lines.append(f"  const int index = group * {listing.group_size} + thread;")
     if listing.bound:
@@ -149,7 +175,13 @@ def _frame(listing: kp.Listing) -> str:
 
 
 OPENCL = kp.C99.extended(
-    "opencl", frame=_frame, types=_TYPES, templates=_TEMPLATES, helpers=_HELPERS, has_half=True
+    "opencl",
+    frame=_frame,
+    types=_TYPES,
+    templates=_TEMPLATES,
+    helpers=_HELPERS,
+    has_half=True,
+    has_copies=True,
 )
 
 

@@ -13,6 +13,7 @@ from kernelry_opencl.tensor_cores.schedule import (
     checked_program,
     forget_programs,
     schedule,
+    schedule_with_tail,
 )
 
 if TYPE_CHECKING:
@@ -21,9 +22,9 @@ if TYPE_CHECKING:
 _LEAST_SIDE = 8
 # Offsets are 32-bit, and padding may nearly double an operand.
 _MOST_ELEMENTS = 2**30
-# The rate of one multiprocessor in the fastest variant, and a tile's fixed cost in inner steps.
+# The rate of one multiprocessor at a `speed` of 1, and the time that tensor maps take to write.
 _PRODUCTS_A_SECOND = 2.4e12
-_TILE_OVERHEAD = 200
+_SECONDS_TO_START_STREAMING = 2e-6
 
 
 def _problem(call: kr.KernelCall) -> Problem:
@@ -57,11 +58,18 @@ def tensor_core_product(call: kr.KernelCall) -> kp.Launches:
 
 
 def _choose(backend: "OpenCLBackend", problem: Problem) -> kp.Launches:
+    is_aligned = problem.columns % 8 == 0
+
     def build(choice: tuple[Variant, int]) -> kp.Launches:
         program = checked_program(backend, choice[0], problem, choice[1])
         if isinstance(program, str):
             raise kr.Declined(program)
-        return schedule(backend, program, problem, *choice)
+        launches = schedule(backend, program, problem, *choice)
+        if not (is_aligned and problem.layout(choice[1]).half_result):
+            return launches
+        return launches._replace(
+            with_tail=functools.partial(schedule_with_tail, backend, problem, choice[0])
+        )
 
     def seconds(choice: tuple[Variant, int]) -> float:
         try:
@@ -74,6 +82,7 @@ def _choose(backend: "OpenCLBackend", problem: Problem) -> kp.Launches:
     each_at_its_best = (
         min(((variant, count) for count in splits), key=estimate)
         for variant in variants_for(backend, problem.dtype)
+        if is_aligned or not variant.is_streamed
     )
     ranked = kp.autotune(backend, ("tensor cores", problem), each_at_its_best, estimate, seconds)
     for choice in ranked[:-1]:
@@ -86,10 +95,11 @@ def _estimate(problem: Problem, units: int, choice: tuple[Variant, int]) -> floa
     variant, splits = choice
     tiles = math.ceil(problem.rows / variant.rows) * math.ceil(problem.columns / variant.columns)
     rounds = math.ceil(tiles * splits * problem.batch / units)
-    overhead = _TILE_OVERHEAD / min(rounds, variant.resident)
+    overhead = variant.overhead / min(rounds, variant.resident)
     products = rounds * variant.rows * variant.columns * (problem.inner / splits + overhead)
     adding = kp.split_seconds(problem.metas[2].size, splits, units)
-    return products / (_PRODUCTS_A_SECOND * variant.speed) + adding
+    starting = _SECONDS_TO_START_STREAMING * variant.is_streamed
+    return starting + products / (_PRODUCTS_A_SECOND * variant.speed) + adding
 
 
 kr.kernel("BatchMatMul", "opencl", supports=tensor_core_product.supports, dispose=forget_programs)(

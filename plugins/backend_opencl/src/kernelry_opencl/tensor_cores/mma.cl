@@ -45,7 +45,7 @@ inline void load_fragments(uint *to, uint tile, bool inner_major, uint outer, ui
 #endif
 
 __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
-void run(PARAMETERS)
+void run(BUFFERS, SIZES)
 {
     FIND_TILE
     float sums[ROW_BLOCKS * COLUMN_BLOCKS * 4];

@@ -1,37 +1,49 @@
 """The variants of the tensor-core product, and building them."""
 
 import dataclasses
+import re
 from importlib import resources
 from typing import TYPE_CHECKING, NamedTuple
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_opencl.tensor_cores.tails import Tail
 
 if TYPE_CHECKING:
     from kernelry_opencl.backend import OpenCLBackend
 
 PASS_THREADS = 256
 _PRODUCT_SCALARS = "rows inner columns a_pitch b_pitch a_batch_step b_batch_step steps"
+# Earlier assemblers take the strides of a tensor map in other units.
+_FIRST_PTX_WITH_BYTE_STRIDES = (8, 5)
 
 
 class Variant(NamedTuple):
-    """An instruction ("wgmma" or "mma") with its tile and pipeline.
+    """A program's file ("streamed", "wgmma" or "mma") with its tile and pipeline.
 
-    `speed` is its rate on a large product relative to the other variants, and `resident` how many
-    of its groups fit on a multiprocessor at once.
+    Attributes:
+        speed: Its rate on a large product, relative to the other variants.
+        overhead: What a tile costs besides its products, in steps along the inner dimension.
+        resident: How many of its groups fit on a multiprocessor at once.
     """
 
-    instruction: str
+    method: str
     rows: int
     columns: int
     stages: int
-    in_flight: int
     speed: float
-    resident: int
+    overhead: int = 200
+    resident: int = 1
+    in_flight: int = 0
+    take_turns: bool = False
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.method == "streamed"
 
     @property
     def threads(self) -> int:
-        return self.rows * 2 if self.instruction == "wgmma" else 128
+        return {"streamed": 384, "wgmma": self.rows * 2, "mma": 128}[self.method]
 
 
 class Layout(NamedTuple):
@@ -44,13 +56,17 @@ class Layout(NamedTuple):
 
 
 HOPPER_VARIANTS = (
-    Variant("wgmma", 128, 256, 4, 1, 1.0, 1),
-    Variant("wgmma", 128, 192, 5, 1, 0.88, 1),
-    Variant("wgmma", 128, 128, 3, 0, 0.8, 2),
-    Variant("wgmma", 64, 64, 3, 0, 0.5, 4),
+    Variant("streamed", 128, 256, 4, 1.25, overhead=170),
+    Variant("streamed", 128, 128, 6, 1.19, overhead=60, take_turns=True),
+    Variant("wgmma", 128, 256, 4, 1.0, in_flight=1),
+    Variant("wgmma", 128, 128, 3, 0.8, resident=2),
+    Variant("wgmma", 64, 64, 3, 0.5, resident=4),
 )
 # The last needs only the 48 KB of shared memory that the driver admits to.
-AMPERE_VARIANTS = (Variant("mma", 128, 128, 2, 0, 0.4, 2), Variant("mma", 128, 64, 2, 0, 0.3, 3))
+AMPERE_VARIANTS = (
+    Variant("mma", 128, 128, 2, 0.4, resident=2),
+    Variant("mma", 128, 64, 2, 0.3, resident=3),
+)
 
 
 def variants_for(backend: "OpenCLBackend", dtype: kr.DType) -> tuple[Variant, ...]:
@@ -60,7 +76,7 @@ def variants_for(backend: "OpenCLBackend", dtype: kr.DType) -> tuple[Variant, ..
     return hopper + AMPERE_VARIANTS if generation >= 8 else ()
 
 
-def product_shader(variant: Variant, layout: Layout) -> kp.Shader:
+def product_shader(variant: Variant, layout: Layout, tail: Tail | None = None) -> kp.Shader:
     """The source and arguments of a product."""
     definitions: dict[str, object] = {
         "TILE_ROWS": variant.rows,
@@ -68,33 +84,45 @@ def product_shader(variant: Variant, layout: Layout) -> kp.Shader:
         "THREADS": variant.threads,
         "STAGES": variant.stages,
         "IN_FLIGHT": variant.in_flight,
+        "TAKE_TURNS": int(variant.take_turns),
         "ELEMENT_BYTES": layout.dtype.itemsize,
         "A_INNER_MAJOR": int(layout.a_inner_major),
         "B_INNER_MAJOR": int(layout.b_inner_major),
         "HALF_RESULT": int(layout.half_result),
     }
-    if variant.instruction == "wgmma":
+    if variant.method != "mma":
         definitions |= _wgmma_statements(variant.columns, layout)
+    result = kp.Binding("result", kr.float16 if layout.half_result else kr.float32, True)
     return kp.Shader(
-        _source(definitions, "tiles.cl", f"{variant.instruction}.cl"),
+        (tail.source if tail else "") + _source(definitions, "tiles.cl", f"{variant.method}.cl"),
         (
             kp.Binding("a", layout.dtype),
             kp.Binding("b", layout.dtype),
-            kp.Binding("result", kr.float16 if layout.half_result else kr.float32, True),
+            *(tail.bindings if tail else [result]),
+            *[kp.Binding("maps", kr.int32, True)] * variant.is_streamed,
         ),
-        _integers(_PRODUCT_SCALARS),
+        _integers(_PRODUCT_SCALARS + " splits batch" * variant.is_streamed),
         (variant.threads, 1, 1),
-        name=f"BatchMatMul ({variant.instruction} {variant.rows}x{variant.columns})",
+        name=f"BatchMatMul ({variant.method} {variant.rows}x{variant.columns})"
+        + (f"+{tail.name}" if tail else ""),
     )
 
 
-def build_product(backend: "OpenCLBackend", variant: Variant, layout: Layout) -> kp.Program:
-    """Compile a product; for wgmma, twice, with its PTX retargeted in between."""
-    shader = product_shader(variant, layout)
+def build_product(
+    backend: "OpenCLBackend", variant: Variant, layout: Layout, tail: Tail | None = None
+) -> kp.Program:
+    """Compile a product; for Hopper, twice, with its PTX retargeted in between."""
+    shader = product_shader(variant, layout, tail)
     program = backend.compile_shader(shader)
-    if variant.instruction != "wgmma":
+    if variant.method == "mma":
         return program
     ptx = program.binary.replace(b".target sm_90", b".target sm_90a").replace(b"//HOPPER ", b"")
+    if variant.is_streamed:
+        version = re.search(rb"^\.version (\d+)\.(\d+)", ptx, re.MULTILINE)
+        if not version or tuple(map(int, version.groups())) < _FIRST_PTX_WITH_BYTE_STRIDES:
+            raise kr.BackendError("tensor maps need a driver for CUDA 12.5 or later")
+        # Warps can trade registers only where the assembler knows how many they start with.
+        ptx = ptx.replace(b".reqntid", b".minnctapersm 1\n.reqntid")
     return backend.program_from_binary(shader, ptx)
 
 
@@ -115,15 +143,16 @@ def pass_shader(entry: str, dtype: kr.DType) -> kp.Shader:
 def _wgmma_statements(columns: int, layout: Layout) -> dict[str, str]:
     count = columns // 2
     registers = ", ".join(f"%{index}" for index in range(count))
-    sums = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
+    sums = ", ".join(f'"+f"((sums)[{index}])' for index in range(count))
     transposes = f"{int(not layout.a_inner_major)}, {int(not layout.b_inner_major)}"
     multiply = (
         f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 "
         f"{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, {transposes};"
     )
+    finish = "wgmma.wait_group.sync.aligned 0;"
     return {
-        "MULTIPLY(x, y)": f'asm volatile("//HOPPER {multiply}" : {sums} : "l"(x), "l"(y))',
-        "FINISH": f'asm volatile("//HOPPER wgmma.wait_group.sync.aligned 0;" : {sums} :: "memory")',
+        "MULTIPLY(sums, x, y)": f'asm volatile("//HOPPER {multiply}" : {sums} : "l"(x), "l"(y))',
+        "FINISH(sums)": f'asm volatile("//HOPPER {finish}" : {sums} :: "memory")',
     }
 
 

@@ -15,11 +15,14 @@ from kernelry_opencl.tensor_cores.programs import (
     build_product,
     pass_shader,
 )
+from kernelry_opencl.tensor_cores.tails import Tail, print_tail
 
 if TYPE_CHECKING:
     from kernelry_opencl.backend import OpenCLBackend
 
-_A, _B, _RESULT, _FIRST_SCRATCH = range(4)
+_A, _B, _RESULT = range(3)
+# Each streaming group writes a tensor map for each operand.
+_MAP_BYTES = 2 * 128
 
 _checked: "weakref.WeakKeyDictionary[OpenCLBackend, dict[tuple[Variant, Layout], Any]]" = (
     weakref.WeakKeyDictionary()
@@ -58,12 +61,18 @@ class Problem(NamedTuple):
 
 
 def schedule(
-    backend: "OpenCLBackend", program: kp.Program, problem: Problem, variant: Variant, splits: int
+    backend: "OpenCLBackend",
+    program: kp.Program,
+    problem: Problem,
+    variant: Variant,
+    splits: int,
+    tail: Tail | None = None,
 ) -> kp.Launches:
     """Pad the operands whose lines are unaligned, multiply, and add up the splits."""
     steps: list[kp.Step] = []
     scratch: list[int] = []
     dtype, (*stored, result) = problem.dtype, problem.metas
+    results = range(_RESULT, _RESULT + (len(tail.bindings) if tail else 1))
 
     def add_pass(entry: str, scalars: tuple[int, ...], source: int, target: int) -> None:
         grid = (math.ceil(scalars[-1] / PASS_THREADS),)
@@ -72,7 +81,7 @@ def schedule(
 
     def temporary(nbytes: int) -> int:
         scratch.append(nbytes)
-        return _FIRST_SCRATCH + len(scratch) - 1
+        return results.stop + len(scratch) - 1
 
     operands, pitches, batch_steps = [], [], []
     for slot, ((count, lines, length), _) in zip((_A, _B), stored, strict=True):
@@ -84,16 +93,30 @@ def schedule(
             add_pass("pad", (length, pitch, count * lines * pitch), slot, operands[-1])
         pitches.append(pitch)
         batch_steps.append(lines * pitch if count > 1 else 0)
-    target = _RESULT if splits == 1 else temporary(splits * result.size * 4)
+    targets = results if splits == 1 else [temporary(splits * result.size * 4)]
     depth_steps = math.ceil(problem.inner * dtype.itemsize / 128 / splits)
     tiles = math.ceil(problem.rows / variant.rows) * math.ceil(problem.columns / variant.columns)
     scalars = (problem.rows, problem.inner, problem.columns, *pitches, *batch_steps, depth_steps)
-    steps.append(
-        kp.Step(program.prepare(scalars, (tiles, splits, problem.batch)), (*operands, target))
-    )
+    if variant.is_streamed:
+        groups = min(tiles * splits * problem.batch, backend.limits.compute_units)
+        launch = program.prepare((*scalars, splits, problem.batch), (groups,))
+        steps.append(kp.Step(launch, (*operands, *targets, temporary(groups * _MAP_BYTES))))
+    else:
+        launch = program.prepare(scalars, (tiles, splits, problem.batch))
+        steps.append(kp.Step(launch, (*operands, *targets)))
     if splits > 1:
-        add_pass("add_up", (splits, result.size), target, _RESULT)
+        add_pass("add_up", (splits, result.size), targets[0], _RESULT)
     return kp.Launches(tuple(steps), tuple(scratch))
+
+
+def schedule_with_tail(
+    backend: "OpenCLBackend", problem: Problem, variant: Variant, name: str, listing: kp.Listing
+) -> kp.Launches:
+    """The launches of a product in one part that hands its result to a tail."""
+    whole_tiles = not (problem.rows % variant.rows or problem.columns % variant.columns)
+    tail = print_tail(name, listing, whole_tiles=whole_tiles)
+    program = build_product(backend, variant, problem.layout(1), tail)
+    return schedule(backend, program, problem, variant, 1, tail)
 
 
 def checked_program(
@@ -111,12 +134,12 @@ def checked_program(
             if not _is_right(
                 backend, schedule(backend, known[key], sample, variant, min(splits, 2)), sample
             ):
-                known[key] = f"{variant.instruction} gave a wrong result in its self-check"
+                known[key] = f"{variant.method} gave a wrong result in its self-check"
         except kr.OutOfMemoryError:
             known.pop(key, None)
             raise
         except kr.BackendError as error:
-            known[key] = f"the driver refused {variant.instruction}: {error}"
+            known[key] = f"the driver refused {variant.method}: {error}"
     found: kp.Program | str = known[key]
     return found
 

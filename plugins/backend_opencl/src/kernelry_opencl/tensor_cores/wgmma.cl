@@ -10,14 +10,8 @@
 #define PAIR_ROW(p) (thread / 32 * 16 + (p) % 2 * 8 + lane / 4)
 #define PAIR_COLUMN(p) ((p) / 2 * 8 + lane % 4 * 2)
 
-// Slice k of a tile: its address, the bytes between its blocks and between its runs of eight
-// lines, all in units of 16, and the 128-byte swizzle.
-#define DESCRIPTOR(tile, inner_major, k) \
-    ((ulong)((((tile) & 0x3FFFF) >> 4) + (k) * (inner_major ? 2 : 128) + ((inner_major ? 1 : 512) << 16)) \
-        | 64UL << 32 | 1UL << 62)
-
 __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
-void run(PARAMETERS)
+void run(BUFFERS, SIZES)
 {
     FIND_TILE
     float sums[TILE_COLUMNS / 2];
@@ -29,12 +23,12 @@ void run(PARAMETERS)
         const uint current = shared_start + (uint)step % STAGES * STAGE_BYTES;
         asm volatile("//HOPPER wgmma.fence.sync.aligned;" ::: "memory");
         UNROLLED for (int k = 0; k < 4; k++)
-            MULTIPLY(DESCRIPTOR(current + thread / 128 * 8192, A_INNER_MAJOR, k),
+            MULTIPLY(sums, DESCRIPTOR(current + thread / 128 * 8192, A_INNER_MAJOR, k),
                      DESCRIPTOR(current + A_BYTES, B_INNER_MAJOR, k));
         asm volatile("//HOPPER wgmma.commit_group.sync.aligned;" ::: "memory");
         COPY_STEP(step + AHEAD)
         asm volatile("//HOPPER wgmma.wait_group.sync.aligned %0;" :: "n"(IN_FLIGHT) : "memory");
     }
-    FINISH;
+    FINISH(sums);
     STORE_RESULTS(sums, TILE_COLUMNS / 4)
 }

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import kernelry as kr
-from kernelry_portable.fusion.composition import compose, members
-from kernelry_portable.fusion.graph import Graph, Renaming, read_record
-from kernelry_portable.fusion.grouping import Grouping, Kernel
-from kernelry_portable.planning.lowering import lower
-from kernelry_portable.planning.passes import Pass, Slot
-from kernelry_portable.planning.scheduling import (
-    Printed,
-    Task,
-    place_slots,
-    print_launch,
-    target_for,
-)
+from kernelry_portable.fusion.bundling import bundle
+from kernelry_portable.fusion.graph import Graph, read_record
+from kernelry_portable.fusion.grouping import Grouping
+from kernelry_portable.fusion.printing import Printer
+from kernelry_portable.planning.passes import Slot
+from kernelry_portable.planning.scheduling import Printed, Task, place_slots, target_for
 from kernelry_portable.runtime.backend import ShaderBackend
 from kernelry_portable.runtime.interface import Buffer, Step
 
@@ -26,49 +21,15 @@ def compile_record(record: kr.Record, backend: ShaderBackend) -> kr.Program:
     target = target_for(backend.dialect, backend.limits)
     graph = read_record(record, backend, target)
     grouping = Grouping(graph, target)
-    printer = _Printer(graph, grouping, backend)
-    pieces: list[Printed | Task] = []
-    for kernel in grouping.kernels:
-        pieces += kernel.stages[0].tasks or printer.launches(kernel)
-    backend.precompile(piece.shader for piece in pieces if isinstance(piece, Printed))
-    tasks = [piece if isinstance(piece, Task) else piece.prepare(backend) for piece in pieces]
+    tasks: list[Task] = []
+    with ThreadPoolExecutor(None if backend.compiles_in_parallel else 1) as builders:
+        printer = Printer(grouping, graph.constants, backend, builders)
+        pieces = [piece for kernel in grouping.kernels for piece in printer.launches(kernel)]
+        pieces = bundle(pieces, {*graph.inputs, *graph.outputs}, backend)
+        backend.precompile(piece.shader for piece in pieces if isinstance(piece, Printed))
+    for piece in pieces:
+        tasks += [piece.prepare(backend)] if isinstance(piece, Printed) else piece.tasks()
     return _Replay(backend, graph, tasks)
-
-
-class _Printer:
-    """Prints kernels. The layers of a model repeat theirs, so each pattern is traced once."""
-
-    def __init__(self, graph: Graph, grouping: Grouping, backend: ShaderBackend) -> None:
-        self._constants, self._grouping, self._backend = graph.constants, grouping, backend
-        self._seen: dict[Hashable, tuple[list[Slot], list[Printed]]] = {}
-
-    def launches(self, kernel: Kernel) -> list[Printed]:
-        stages = members(kernel, self._grouping)
-        if not stages:
-            return []
-        uses = [[array.slot for array in (*work.inputs, *work.outputs)] for work in stages.values()]
-        slots = list(dict.fromkeys(slot for used in uses for slot in used))
-        stored = self._grouping.stored(kernel.stages)
-        pattern = (
-            tuple((stage.origin, stage in kernel.stages) for stage in stages),
-            tuple(slots.index(slot) for used in uses for slot in used),
-            tuple((slot in stored, repr(self._constants.get(slot))) for slot in slots),
-        )
-        if pattern not in self._seen:
-            self._seen[pattern] = slots, self._print(kernel, stages.values())
-        first_slots, printed = self._seen[pattern]
-        renamed = Renaming(zip(first_slots, slots, strict=True))
-        return [each._replace(slots=[renamed[slot] for slot in each.slots]) for each in printed]
-
-    def _print(self, kernel: Kernel, passes: Iterable[Pass]) -> list[Printed]:
-        dialect, limits = self._backend.dialect, self._backend.limits
-        target = target_for(dialect, limits)
-        try:
-            launches = lower(compose(kernel, self._grouping, self._constants), target)
-        except kr.Declined:
-            # Together they pass a limit of the device that each alone is known to keep.
-            launches = [launch for work in passes for launch in lower(work, target)]
-        return [print_launch(launch, dialect, limits) for launch in launches]
 
 
 class _Replay:

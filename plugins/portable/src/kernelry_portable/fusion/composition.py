@@ -11,7 +11,7 @@ from kernelry_portable.language import integers
 from kernelry_portable.language.builder import current
 from kernelry_portable.language.groups import Group
 from kernelry_portable.language.indexing import ceil_div
-from kernelry_portable.language.ir import LANES, Memory, Node
+from kernelry_portable.language.ir import LANES, VALUE_DTYPES, Memory, Node
 from kernelry_portable.language.logic import where
 from kernelry_portable.language.memory import Input, Output, quad_of
 from kernelry_portable.language.values import Value, value
@@ -77,7 +77,9 @@ class _Scope:
 
     def _element(self, slot: Slot, index: Value) -> Value:
         if slot in self._at_hand:
-            return self._at_hand[slot].astype(slot.dtype)
+            held = self._at_hand[slot]
+            # A native kernel has rounded the elements that it hands over.
+            return held if held.node.op == "element" else held.astype(slot.dtype)
         if slot in self._constants:
             return value(self._constants[slot], slot.dtype)
         if slot not in self._inlined:
@@ -133,7 +135,7 @@ def compose(kernel: Kernel, grouping: Grouping, constants: Mapping[Slot, Any]) -
         work.body(group, *map_arguments(scope.input, work.arguments), *results, **work.keywords)
 
     return Pass(
-        "+".join(dict.fromkeys(each.name for each in members(kernel, grouping).values())),
+        name_of(kernel, grouping),
         group_body if work.threads else map_body,
         [[Array((slot.size,), slot) for slot in loaded]],
         {},
@@ -142,6 +144,28 @@ def compose(kernel: Kernel, grouping: Grouping, constants: Mapping[Slot, Any]) -
         work.threads,
         specialize=True,
     )
+
+
+def compose_tail(kernel: Kernel, grouping: Grouping, constants: Mapping[Slot, Any]) -> Pass:
+    """Return the tails of a native kernel as a map over the elements that it hands them."""
+    (anchor,), tails = kernel.anchors, kernel.stages[1:]
+    stored = grouping.stored(kernel.stages)
+    loaded = [*{slot for stage in tails for slot in stage.reads}.difference(kernel.writes)]
+
+    def body(index: Value, inputs: list[Input]) -> list[Value]:
+        lane = integers.form(index.node)[1] % LANES
+        element = Value(current().pure("element", VALUE_DTYPES[anchor.dtype], detail=lane))
+        scope = _Scope(dict(zip(loaded, inputs, strict=True)), grouping.inlined, constants)
+        results = scope.run(tails, index, {anchor: element})
+        return [results[slot] for slot in stored]
+
+    arguments, outputs = ([Array((s.size,), s) for s in slots] for slots in (loaded, stored))
+    return Pass(name_of(kernel, grouping), body, [arguments], {}, outputs, specialize=True)
+
+
+def name_of(kernel: Kernel, grouping: Grouping) -> str:
+    """Return what profiles call the passes of a kernel."""
+    return "+".join(dict.fromkeys(each.name for each in members(kernel, grouping).values()))
 
 
 def members(kernel: Kernel, grouping: Grouping) -> dict[Stage, Pass]:

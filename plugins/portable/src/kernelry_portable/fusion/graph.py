@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import kernelry as kr
 from kernelry_portable.fusion.profiles import Profile, profile
 from kernelry_portable.kernel_function import PortableKernel
 from kernelry_portable.language.indexing import ceil_div
-from kernelry_portable.language.ir import INT32
+from kernelry_portable.language.ir import INT32, LANES
 from kernelry_portable.planning.passes import Array, Pass, Slot, Target, map_arguments
 from kernelry_portable.planning.plan import copy_element
 from kernelry_portable.planning.scheduling import Task
 from kernelry_portable.runtime.backend import ShaderBackend
 from kernelry_portable.runtime.interface import Buffer, Launches
+
+# Native kernels that take tails are products, which unroll the stores of a thread's whole tile.
+_NATIVE_STORE_SITES = 64
+
+
+class Native(NamedTuple):
+    """The launches of a native kernel, which equal calls share, and this call's inputs."""
+
+    launches: Launches
+    inputs: Sequence[Slot]
 
 
 @dataclass(eq=False)
@@ -27,6 +37,7 @@ class Stage:
         reads: The slots that it binds and does not create.
         writes: The slots that it creates or updates.
         origin: The pass of a plan that `work` is a use of. Equal calls share it.
+        native: What the tasks were made from, if they can take a tail.
     """
 
     reads: set[Slot]
@@ -35,6 +46,14 @@ class Stage:
     profile: Profile | None = None
     origin: Pass | None = None
     tasks: Sequence[Task] = ()
+    native: Native | None = None
+
+    @property
+    def store_sites(self) -> Mapping[Slot, int]:
+        """For each output that can take a tail, how many copies of it the program would hold."""
+        if self.native is not None:
+            return dict.fromkeys(self.writes, _NATIVE_STORE_SITES)
+        return {} if self.profile is None else self.profile.store_sites
 
 
 @dataclass
@@ -103,19 +122,18 @@ class _Reader:
             for work in planned.passes:
                 self.add_pass(work, renamed)
             return [renamed[slot] for slot in planned.outputs]
-        slots = [*inputs, *outputs]
+        slots, native = [*inputs, *outputs], None
         if hasattr(kernel, "plan"):
             launches: Launches = kernel.plan(call)
-            slots += [Slot(INT32, ceil_div(nbytes, 4)) for nbytes in launches.scratch_bytes]
-            tasks = [
-                Task(launch, [slots[each] if isinstance(each, int) else each for each in buffers])
-                for launch, buffers in launches.steps
-            ]
+            tasks = tasks_of(launches, slots)
+            if launches.with_tail and len(outputs) == 1 and not step.donations:
+                native = None if outputs[0].size % LANES else Native(launches, inputs)
         else:
             tasks = [Task(functools.partial(_run_unplanned, self.backend, step), slots)]
         overwritten = [inputs[step.inputs.index(value)] for value, _ in step.donations]
         self.graph.updated.update(overwritten)
-        self.graph.stages.append(Stage(set(inputs), [*outputs, *overwritten], tasks=tasks))
+        writes = [*outputs, *overwritten]
+        self.graph.stages.append(Stage(set(inputs), writes, tasks=tasks, native=native))
         return outputs
 
     def add_copy(self, slot: Slot) -> Slot:
@@ -152,6 +170,15 @@ class Renaming(dict[Slot, Slot]):
 
     def array(self, array: Array) -> Array:
         return Array(array.shape, self[array.slot])
+
+
+def tasks_of(launches: Launches, given: Sequence[Slot]) -> list[Task]:
+    """Return launches as tasks over these slots, and new ones for their temporaries."""
+    slots = [*given, *(Slot(INT32, ceil_div(nbytes, 4)) for nbytes in launches.scratch_bytes)]
+    return [
+        Task(launch, [slots[each] if isinstance(each, int) else each for each in buffers])
+        for launch, buffers in launches.steps
+    ]
 
 
 def _slot_for(meta: kr.Meta) -> Slot:

@@ -130,7 +130,8 @@ class Grouping:
             return False
         writer = max(writers, key=self._positions.__getitem__)
         slot = writers[writer]
-        is_stored = writer.profile is not None and slot in writer.profile.store_sites
+        # A tail costs a native kernel another program, so there it is only the second choice.
+        is_stored = writer.native is None and slot in writer.store_sites
         is_private = len(self._readers[slot]) == 1 and slot not in self._kept
         return is_stored and is_private and profile.reads[slot].is_aligned
 
@@ -170,24 +171,23 @@ class Grouping:
 
     def _try_tail(self, kernel: Kernel, stage: Stage, *, may_grow: bool) -> bool:
         head, tail = kernel.stages[0], _plain_map(stage)
-        if tail is None or head.work is None or head.profile is None:
+        if tail is None:
             return False
+        is_map = head.work is not None and not head.work.threads
         taken = stage.reads.intersection(kernel.writes)
         anchors = kernel.anchors | taken.intersection(head.writes)
         if not all(tail.reads[slot].is_aligned for slot in taken):
             return False
-        if not anchors <= head.profile.store_sites.keys() or (
-            head.work.threads and len(anchors) > 1
-        ):
+        if not anchors <= head.store_sites.keys() or (len(anchors) > 1 and not is_map):
             return False
-        added = kernel.added_cost + tail.cost * max(head.profile.store_sites[s] for s in anchors)
-        if added > (_LONGEST_ADDITION if head.work.threads else _LONGEST_INLINED):
+        added = kernel.added_cost + tail.cost * max(head.store_sites[s] for s in anchors)
+        if added > (_LONGEST_INLINED if is_map else _LONGEST_ADDITION):
             return False
         stages = [*kernel.stages, stage]
         stored = self.stored(stages)
         if not may_grow and self._total(stored) > self._total(self.stored(kernel.stages)) + _SMALL:
             return False
-        if head.work.threads:
+        if not is_map:
             stored = [*{*stored, *set(head.writes) - anchors}]
         loaded = {slot for each in stages for slot in each.reads}.difference(kernel.writes)
         if not self._fits({*loaded, *stored}, stored):

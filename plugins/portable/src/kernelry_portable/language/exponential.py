@@ -60,6 +60,12 @@ def fast_exp(x: Value) -> Value:
 
 
 @float_function
+def fast_reciprocal(x: Value) -> Value:
+    """Return `1 / x` by the device's quickest way, for `abs(x)` from 1e-37 to 1e37."""
+    return 1 / x
+
+
+@float_function
 def rsqrt(x: Value) -> Value:
     return 1 / sqrt(x)
 

@@ -67,6 +67,7 @@ class Node:
     constant, argument                            the number, compiled in or passed at run time
     index, group,                                 (the flat id of the thread in the launch, of
     thread                                        its group, and of the thread in its group)
+    element                                       which of the four results that a tail is handed
     assume             value                      (the same value, with a range that is promised)
     load, load4        index, and perhaps a mask  the `Memory`
     quad               an aligned index           (a quarter of it, which load4 and store4 take)

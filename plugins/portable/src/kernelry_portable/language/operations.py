@@ -50,6 +50,7 @@ OPTIONAL: dict[str, Callable[..., Any]] = {
     "round_to_half": lambda x: x.astype(np.float16),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "fast_exp": np.exp,
+    "fast_reciprocal": lambda x: 1 / x,
     "isnan": np.isnan,
     "ceil": np.ceil,
     "trunc": np.trunc,

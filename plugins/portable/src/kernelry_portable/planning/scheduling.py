@@ -12,7 +12,7 @@ from kernelry_portable.language.indexing import ceil_div
 from kernelry_portable.language.ir import INT32, Memory, Node, count_trips
 from kernelry_portable.planning.lowering import Lowered
 from kernelry_portable.planning.passes import Slot, Target
-from kernelry_portable.rendering.dialect import Dialect
+from kernelry_portable.rendering.dialect import Dialect, Listing
 from kernelry_portable.rendering.renderer import arguments_of, render
 from kernelry_portable.runtime.backend import ShaderBackend
 from kernelry_portable.runtime.interface import (
@@ -40,6 +40,7 @@ class Printed(NamedTuple):
     grid: tuple[int, ...]
     ranges: list[ByteRange | None]
     slots: list[Slot]
+    listing: Listing
 
     def prepare(self, backend: ShaderBackend) -> Task:
         launch = backend.program(self.shader).prepare(self.scalars, self.grid, self.ranges)
@@ -89,6 +90,7 @@ def print_launch(lowered: Lowered, dialect: Dialect, limits: Limits) -> Printed:
         grid,
         [_byte_range(memory, target) for memory in program.buffers],
         [memory.source.slot for memory in program.buffers],
+        listing,
     )
 
 

@@ -40,6 +40,8 @@ class Listing(NamedTuple):
         bound: An expression that `index` or `group` must stay below for the body to run; None if
             no launch can pass it.
         helpers: The text of the dialect's helpers that the body calls.
+        copies: How many sets of `buffers` are bound, one after the other. The grid's third axis
+            says which set a group works on.
     """
 
     body: str
@@ -50,6 +52,7 @@ class Listing(NamedTuple):
     group_size: int
     bound: str | None
     helpers: str
+    copies: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +69,7 @@ class Dialect:
             operation that is left out is built from the required ones.
         helpers: Text that a program needs at its top if it uses the template of that key.
         has_half: Whether float16 tensors take two bytes an element, rather than a float32.
+        has_copies: Whether `frame` takes a listing of several `copies`.
     """
 
     name: str
@@ -74,6 +78,7 @@ class Dialect:
     templates: Mapping[str, str]
     helpers: Mapping[str, str] = field(default_factory=dict)
     has_half: bool = False
+    has_copies: bool = False
 
     @property
     def dtypes(self) -> frozenset[DType]:
@@ -89,6 +94,7 @@ class Dialect:
         templates: Mapping[str, str | None] | None = None,
         helpers: Mapping[str, str] | None = None,
         has_half: bool | None = None,
+        has_copies: bool | None = None,
     ) -> Dialect:
         """Return this dialect with entries added or replaced; a template of None is removed."""
         changed = templates or {}
@@ -102,6 +108,7 @@ class Dialect:
             templates={key: text for key, text in merged.items() if text is not None},
             helpers={**kept_helpers, **(helpers or {})},
             has_half=self.has_half if has_half is None else has_half,
+            has_copies=self.has_copies if has_copies is None else has_copies,
         )
 
     def element(self, dtype: DType, word: DType) -> str:

@@ -200,7 +200,7 @@ class _Printer:
         return self.spell(keys, *operands, type=self.dialect.types[_name(node)])
 
     def identity(self, node: Node) -> None:
-        self.texts[node] = node.op
+        self.texts[node] = node.op if node.detail is None else f"{node.op}{node.detail}"
 
     def shuffle(self, node: Node) -> None:
         # All threads must run it, so it may not move into an arm of a conditional expression.
@@ -342,7 +342,7 @@ class _Printer:
 
 
 _STATEMENTS = {
-    **dict.fromkeys(("index", "group", "thread"), _Printer.identity),
+    **dict.fromkeys(("index", "group", "thread", "element"), _Printer.identity),
     **dict.fromkeys(("store", "store4"), _Printer.store),
     **dict.fromkeys(ATOMICS, _Printer.atomic),
     "variable": _Printer.variable,

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernelry as kr
+from kernelry_portable.rendering.dialect import Listing
 
 Grid = tuple[int, int, int]
 
@@ -195,10 +196,18 @@ class Launches(NamedTuple):
 
     The integers in its steps count through the call's inputs (lists flattened, absent ones left
     out), then its outputs, then one temporary buffer for each size in `scratch_bytes`.
+
+    Attributes:
+        with_tail: Lets `kr.jit` fuse elementwise work into a kernel whose one output has a multiple
+            of four elements. It is given a name for that work and its listing, and returns launches
+            that run the body in place of each store of four elements: those from `4 * index` on,
+            as `element0` to `element3`. Their steps count the listing's buffers in place of the
+            output. It may be called from any thread.
     """
 
     steps: tuple[Step, ...]
     scratch_bytes: tuple[int, ...] = ()
+    with_tail: Callable[[str, Listing], Launches] | None = None
 
 
 class Program(ABC):

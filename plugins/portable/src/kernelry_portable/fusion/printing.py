@@ -1,0 +1,122 @@
+"""Prints the kernels that grouping formed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor, Future
+from typing import Any, NamedTuple
+
+import kernelry as kr
+from kernelry_portable.fusion.composition import compose, compose_tail, members
+from kernelry_portable.fusion.graph import Native, Renaming, tasks_of
+from kernelry_portable.fusion.grouping import Grouping, Kernel
+from kernelry_portable.language.ir import LANES
+from kernelry_portable.planning.lowering import lower
+from kernelry_portable.planning.passes import Pass, Slot
+from kernelry_portable.planning.scheduling import Printed, Task, print_launch, target_for
+from kernelry_portable.planning.tracing import Tracer
+from kernelry_portable.rendering.renderer import render
+from kernelry_portable.runtime.backend import ShaderBackend
+from kernelry_portable.runtime.interface import Launches
+
+
+class Opaque(NamedTuple):
+    """The launches of a native kernel, which may still be compiling."""
+
+    reads: set[Slot]
+    writes: set[Slot]
+    tasks: Callable[[], Sequence[Task]]
+
+
+class _Joined(NamedTuple):
+    """A native kernel's launches with a tail, and the slots that the tail binds."""
+
+    launches: Future[Launches]
+    slots: list[Slot]
+
+
+class Printer:
+    """The layers of a model repeat their kernels, so each pattern is traced once.
+
+    Args:
+        builders: Where native kernels build their programs with tails.
+    """
+
+    def __init__(
+        self,
+        grouping: Grouping,
+        constants: Mapping[Slot, Any],
+        backend: ShaderBackend,
+        builders: Executor,
+    ) -> None:
+        self._grouping, self._constants = grouping, constants
+        self._backend, self._builders = backend, builders
+        self._target = target_for(backend.dialect, backend.limits)
+        self._seen: dict[Hashable, tuple[list[Slot], list[Printed] | _Joined]] = {}
+
+    def launches(self, kernel: Kernel) -> list[Printed | Opaque]:
+        """Return the launches of a kernel, in order."""
+        head = kernel.stages[0]
+        alone = Opaque(head.reads, set(head.writes), lambda: head.tasks)
+        if not members(kernel, self._grouping):
+            return [alone]
+        found, renamed = self._printed(kernel)
+        if isinstance(found, _Joined):
+            return [self._with_tail(kernel, found, renamed)]
+        printed = [each._replace(slots=[renamed[slot] for slot in each.slots]) for each in found]
+        return [*printed] if head.work else [alone, *printed]
+
+    def _printed(self, kernel: Kernel) -> tuple[list[Printed] | _Joined, Renaming]:
+        """Return what the first kernel of this pattern gave, and this one's slots for its."""
+        stages, native = members(kernel, self._grouping), kernel.stages[0].native
+        uses = [[array.slot for array in (*work.inputs, *work.outputs)] for work in stages.values()]
+        slots = list(dict.fromkeys(slot for used in uses for slot in used))
+        stored = self._grouping.stored(kernel.stages)
+        pattern = (
+            native and (id(native.launches), *map(slots.index, kernel.anchors)),
+            tuple((stage.origin, stage in kernel.stages) for stage in stages),
+            tuple(slots.index(slot) for used in uses for slot in used),
+            tuple((slot in stored, repr(self._constants.get(slot))) for slot in slots),
+        )
+        if pattern not in self._seen:
+            try:
+                found = self._join(kernel, native) if native else self._compose(kernel)
+            except kr.Declined:
+                # Together they pass a limit of the device that each alone is known to keep.
+                found = self._print(stages.values())
+            self._seen[pattern] = slots, found
+        first_slots, found = self._seen[pattern]
+        return found, Renaming(zip(first_slots, slots, strict=True))
+
+    def _compose(self, kernel: Kernel) -> list[Printed]:
+        return self._print([compose(kernel, self._grouping, self._constants)])
+
+    def _print(self, passes: Iterable[Pass]) -> list[Printed]:
+        dialect, limits = self._backend.dialect, self._backend.limits
+        launches = [launch for work in passes for launch in lower(work, self._target)]
+        return [print_launch(launch, dialect, limits) for launch in launches]
+
+    def _join(self, kernel: Kernel, native: Native) -> _Joined:
+        work = compose_tail(kernel, self._grouping, self._constants)
+        program = Tracer(work, self._target).map(work.outputs, range(work.outputs[0].size), LANES)
+        slots = [memory.source.slot for memory in program.buffers]
+        if program.arguments or [m.size for m in program.buffers] != [s.size for s in slots]:
+            raise kr.Declined("a tail takes no scalars, and binds its buffers whole")
+        assert native.launches.with_tail is not None
+        listing = render(program, self._backend.dialect, 1, None)
+        return _Joined(self._builders.submit(native.launches.with_tail, work.name, listing), slots)
+
+    def _with_tail(self, kernel: Kernel, joined: _Joined, renamed: Renaming) -> Opaque:
+        head = kernel.stages[0]
+
+        def tasks() -> Sequence[Task]:
+            assert head.native is not None
+            try:
+                launches = joined.launches.result()
+            except (kr.Declined, kr.BackendError):
+                apart = self._print(members(kernel, self._grouping).values())
+                return [*head.tasks, *(each.prepare(self._backend) for each in apart)]
+            return tasks_of(launches, [*head.native.inputs, *(renamed[s] for s in joined.slots)])
+
+        reads = {slot for stage in kernel.stages for slot in stage.reads}
+        return Opaque(reads, set(kernel.writes), tasks)

@@ -1,0 +1,64 @@
+"""`kr.jit` hands the elementwise work after a raw shader to the shader, if it offers that."""
+
+import numpy as np
+import pytest
+
+import kernelry as kr
+import kernelry_portable as kp
+
+ELEMENTS = "".join(f"float element{k} = -x[4 * index + {k}];" for k in range(4))
+STORES = "".join(f"y[4 * index + {k}] = element{k};" for k in range(4))
+
+
+@pytest.fixture
+def negation(need_backend, own_kernels):
+    """Makes Neg a raw shader on opencl. Gives a list in which to put text that breaks its tails."""
+    damage = []
+
+    def plan(call):
+        def launches(name, outputs, helpers, body):
+            bindings = (kp.Binding("x", kr.float32), *outputs)
+            parameters = ", ".join(f"global float *{each.name}" for each in bindings)
+            source = (
+                f"{helpers} kernel void run({parameters})"
+                f" {{ int index = get_global_id(0); {ELEMENTS} {body} }}"
+            )
+            program = call.backend.program(kp.Shader(source, bindings, name=name))
+            launch = program.prepare((), (call.output.size // 4,))
+            return kp.Launches((kp.Step(launch, tuple(range(len(bindings)))),))
+
+        def with_tail(name, listing):
+            buffers = [kp.Binding(b.name, kr.float32, b.is_written) for b in listing.buffers]
+            return launches(f"Neg+{name}", buffers, listing.helpers, listing.body + "".join(damage))
+
+        plain = launches("Neg", [kp.Binding("y", kr.float32, True)], "", STORES)
+        return plain._replace(with_tail=with_tail)
+
+    kr.register_kernel("Neg", need_backend("opencl"), kp.NativeKernel(plan))
+    with kr.use_backend("opencl"):
+        yield damage
+
+
+def layers(x, bias):
+    negative = -x
+    x = negative * 2 + bias
+    for _ in range(2):
+        x = -x * x
+    return negative, x
+
+
+def launches_of_layers():
+    x, bias = np.arange(24, dtype=np.float32).reshape(4, 6) / 8, np.arange(6, dtype=np.float32)
+    profile = kr.profile(lambda: kr.jit(layers)(x, bias))
+    for got, expected in zip(profile.result, layers(x, bias), strict=True):
+        np.testing.assert_array_equal(got.numpy(), expected)
+    return [event.kernel for event in profile.kernels]
+
+
+def test_the_work_after_a_raw_shader_runs_inside_it(negation):
+    assert launches_of_layers() == ["Neg+Multiply+Add", "Neg+Multiply", "Neg+Multiply"]
+
+
+def test_a_tail_that_does_not_compile_runs_on_its_own(negation):
+    negation.append("not OpenCL")
+    assert launches_of_layers() == ["Neg", "Multiply", "Add", *["Neg", "Multiply"] * 2]
