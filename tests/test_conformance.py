@@ -23,6 +23,10 @@ def test_the_backend_passes_the_kit(backend):
     conform(backend, *([] if backend == "cpu" else ["--quick"]))
 
 
+def test_opengl_passes_the_kit_under_jit(need_backend):
+    conform(need_backend("opengl"), "--quick", "--jit")
+
+
 def test_webgpu_passes_the_kit_within_the_standards_minimum_limits(need_backend):
     conform(need_backend("webgpu"), "--quick", "--option", "limits=minimum")
 
