@@ -213,3 +213,12 @@ def test_an_unrolled_loop_computes_what_a_rolled_one_does(backend, own_kernels):
     x = np.arange(5, dtype=np.float32)
     assert kr.run_kernel("Horner", [x]).tolist() == np.polyval([1, 3, 5, 7], x).tolist()
     assert "for (" not in kp.source("Horner", [x], dialect="opencl")
+
+
+def test_negating_a_comparison_with_nan_gives_true(gpu_backend):
+    def conditions(x, y):
+        return ~(x <= y), ~((x < y) | (x > 1)), (x < y) ^ (y == y), (x < y) * 1 == 0
+
+    x, y = np.float32([np.nan, 0, 1, 2]), np.float32([0, np.nan, 2, 1])
+    for got, expected in zip(kr.jit(conditions)(x, y), conditions(x, y), strict=True):
+        np.testing.assert_array_equal(got.numpy(), expected)

@@ -1,5 +1,6 @@
 """The operators on nodes of one dtype, with NumPy's meaning built from what drivers agree on."""
 
+import functools
 import math
 from typing import Any
 
@@ -129,11 +130,28 @@ def bitwise_or(a: Node, b: Node) -> Node:
 
 
 def bitwise_xor(a: Node, b: Node) -> Node:
-    return _mix_bits("xor", a, b)
+    return _mix_bits("xor", negatable(a), negatable(b))
 
 
 def invert(a: Node) -> Node:
-    return a.args[0] if a.op == "not" else emit("not", a)
+    return a.args[0] if a.op == "not" else emit("not", negatable(a))
+
+
+def negatable(a: Node) -> Node:
+    """Return a value that is safe to negate, if it is a condition on floats.
+
+    NVIDIA's GLSL compiler turns `!(x <= y)` into `x > y`, which is wrong where one of them is NaN.
+    """
+
+    @functools.cache
+    def guarded(node: Node) -> Node:
+        if node.op in ("less", "less_equal") and node.args[0].dtype == FLOAT32:
+            return _unless_nan(node)
+        if node.op in ("and", "or", "select"):
+            return emit(node.op, *map(guarded, node.args))
+        return node
+
+    return guarded(a) if a.dtype == BOOL and "isnan" not in current().natives else a
 
 
 def shift_left(a: Node, count: Node) -> Node:
@@ -177,7 +195,7 @@ def select(condition: Node, a: Node, b: Node) -> Node:
         return select(condition.args[0], b, a)
     if a.dtype == FLOAT32 and condition.op in ("less", "less_equal") and {a, b} & {*condition.args}:
         # Shader compilers rewrite such a choice as min, max or abs, which drop a NaN.
-        condition = bitwise_and(condition, invert(bitwise_or(*map(is_nan, condition.args))))
+        condition = _unless_nan(condition)
     chosen = emit("select", condition, a, b)
     if a.dtype == INT32:
         integers.bounded(chosen, min(a.low, b.low), max(a.high, b.high), a, b)
@@ -227,7 +245,7 @@ def convert(a: Node, dtype: DType) -> Node:
         return _wrap_narrow(convert(a, INT32), dtype)
     if a.dtype == BOOL:
         one, zero = (builder.constant(dtype.type(n).item(), dtype) for n in (1, 0))
-        return select(a, one, zero)
+        return select(negatable(a), one, zero)
     if dtype == FLOAT32:
         return builder.pure("cast", dtype, a)
     if a.dtype != FLOAT32:
@@ -251,6 +269,10 @@ def _is_mask(number: int) -> bool:
 def _is_wild(a: Node) -> Node:
     magnitude = magnitude_bits(a)
     return less_equal(like(magnitude, _INFINITY_BITS), magnitude)
+
+
+def _unless_nan(comparison: Node) -> Node:
+    return bitwise_and(comparison, invert(bitwise_or(*map(is_nan, comparison.args))))
 
 
 def _unless_infinite(a: Node, result: Node) -> Node:

@@ -9,6 +9,7 @@ from typing import Self
 from numpy.typing import DTypeLike
 
 from kernelry_portable.language import integers
+from kernelry_portable.language.arithmetic import negatable
 from kernelry_portable.language.builder import author_location, current, mistake
 from kernelry_portable.language.indexing import ceil_div
 from kernelry_portable.language.ir import BOOL, INT32, Node
@@ -38,7 +39,7 @@ class Var(Value):
 
     def set(self, new: Operand) -> Self:
         """Assign a value of the variable's dtype."""
-        current().append("assign", None, self._node, as_node(new, self.dtype))
+        current().append("assign", None, self._node, negatable(as_node(new, self.dtype)))
         return self
 
     def __iadd__(self, other: Operand) -> Self:
@@ -78,7 +79,7 @@ class Var(Value):
 def var(initial: Operand, dtype: DTypeLike | None = None) -> Var:
     """Return a new variable, of the dtype of `initial` unless one is given."""
     start = value(initial, dtype)
-    return Var(current().append("variable", start.dtype, start.node))
+    return Var(current().append("variable", start.dtype, negatable(start.node)))
 
 
 def loop(
