@@ -316,8 +316,29 @@ def test_a_crash_or_a_hang_fails_that_kernel_while_the_run_goes_on(broken):
     found = failures(["Cos", "Sqrt", "Sin", "Exp", "Tan"], quick=True, isolate=True, timeout=4)
     assert list(found) == ["Cos", "Sin", "Exp"]
     assert "crashed (exit code 70)\nthe driver's last words" in found["Cos"]
-    assert "hung" in found["Sin"]
+    assert "Cos(x: float32[" in found["Cos"]
+    assert "hung" in found["Sin"] and "Sin(x: float32[" in found["Sin"]
     assert "not written yet" in found["Exp"]
+
+
+class CompilesWrongly(CpuBackend):
+    def compile(self, record):
+        program = super().compile(record)
+
+        def run(buffers):
+            return [output + 1 for output in program(buffers)]
+
+        run.close = program.close
+        return run
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_fault_in_compile_shows_only_under_jit(broken, isolate):
+    broken(CompilesWrongly)
+    assert failures(["Sqrt"], quick=True) == {}
+    found = failures(["Sqrt"], quick=True, jit=True, isolate=isolate)["Sqrt"]
+    assert "the output differs" in found and "--jit" in found
+    assert conform("cpu", kernels=["Sqrt"], quick=True, jit=True, isolate=False).passed
 
 
 def test_the_fuzz_finds_a_fault_that_needs_an_unusual_call(broken):

@@ -1,7 +1,9 @@
 """Cases, references and statuses, as the author of a plugin meets them."""
 
 import ast
+import os
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -173,6 +175,59 @@ def test_a_backend_that_cannot_travel_runs_here_and_the_report_says_so(registere
     registered.append(kr.register_backend("tied", lambda: lock and CpuBackend(), inherits=["cpu"]))
     result = run("tied", "Sqrt", quick=True, isolate=True)
     assert (result.problem, result.isolated) == ("", False)
+
+
+class Homebound:
+    """Pickles, but cannot be unpickled."""
+
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_cases_are_made_in_the_workers_unless_they_cannot_travel(tmp_path):
+    def noting_its_process(function, baggage=None):
+        def reference(x, baggage=baggage):
+            (tmp_path / function.__name__).write_text(str(os.getpid()))
+            return function(x)
+
+        return reference
+
+    kit = Kit()
+    for name, function, baggage in [
+        ("Sin", np.sin, None),
+        ("Cos", np.cos, threading.Lock()),
+        ("Tanh", np.tanh, Homebound()),
+    ]:
+        kit.kernel(name, noting_its_process(function, baggage), gradient=False).add(kit.normal(3))
+    result = run("cpu", "Sin", "Cos", "Tanh", kit=kit, isolate=True)
+    assert (result.problem, result.isolated) == ("", True)
+    here = {file.name for file in tmp_path.iterdir() if int(file.read_text()) == os.getpid()}
+    assert here == {"cos", "tanh"}
+
+
+def test_what_goes_wrong_in_a_reference_is_not_blamed_on_the_backend():
+    def slow(x):
+        time.sleep(3.2)
+        return -x
+
+    kit = Kit()
+    kit.kernel("Neg", slow, gradient=False).add(kit.normal(3))
+    kit.kernel("Sin", lambda x: x[5]).add(kit.normal(3))
+    kit.kernel("Cos", lambda x: os._exit(3)).add(kit.normal(3))
+    kernels = run("cpu", "Neg", "Sin", "Cos", kit=kit, quick=True, isolate=True, timeout=3).kernels
+    assert kernels["Neg"].cases == {"native": 1}
+    assert "making the case raised IndexError" in kernels["Sin"].explanation()
+    assert "while the case was being made, the process crashed" in kernels["Cos"].explanation()
+
+
+def test_workers_report_just_what_this_process_does(bare, registered):
+    registered.append(kr.register_kernel("Sin", bare, lambda call, x: x))
+
+    def results(**settings):
+        found = run(bare, "Sqrt", "Sin", "Tan", seed=3, **settings).results
+        return [vars(each) | {"seconds": 0} for each in found]
+
+    assert results(isolate=True, jobs=2) == results()
 
 
 @pytest.mark.parametrize("settings", [{"kernels": ["Sqr"]}, {"known_failures": ["Sqr"]}])

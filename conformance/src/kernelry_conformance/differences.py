@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -42,11 +43,12 @@ class Differences:
     def first_order(self, tolerances: Tolerances) -> Gradients:
         """Draw `dy` and work out what it pulls back to."""
         dy = [self._weights(output) for output in self.outputs]
-        centre = self._loss(dy, {})
+        weights = [widened(each) for each in dy]
+        centre = self._loss(weights, {})
 
         def slopes(label: str, unit: Array) -> tuple[float, float]:
-            ahead = self._loss(dy, {label: unit * _FIRST_STEP})
-            behind = self._loss(dy, {label: unit * -_FIRST_STEP})
+            ahead = self._loss(weights, {label: unit * _FIRST_STEP})
+            behind = self._loss(weights, {label: unit * -_FIRST_STEP})
             return (ahead - centre) / _FIRST_STEP, (centre - behind) / _FIRST_STEP
 
         return Gradients(dy, self._by_element(slopes, _FIRST_ELEMENTS), tolerances)
@@ -54,6 +56,7 @@ class Differences:
     def second_order(self, gradients: Gradients) -> Gradients:
         """Draw a direction for each first gradient and work out what those pull back to."""
         directions = {label: self._weights(array) for label, array in self.point.items()}
+        weights = [widened(each) for each in gradients.dy]
 
         def along(step: float) -> dict[str, Array]:
             return {label: widened(direction) * step for label, direction in directions.items()}
@@ -63,7 +66,7 @@ class Differences:
             for direction_sign, unit_sign in ((1, 1), (1, -1), (-1, 1), (-1, -1)):
                 move = along(direction_sign * step)
                 move[label] = move[label] + unit * (unit_sign * step)
-                total += direction_sign * unit_sign * self._loss(gradients.dy, move)
+                total += direction_sign * unit_sign * self._loss(weights, move)
             return total / (4 * step * step)
 
         def curvatures(label: str, unit: Array) -> tuple[float, float]:
@@ -89,19 +92,21 @@ class Differences:
         signs = self.random.choice(np.array(choices), like.shape)
         return np.asarray(signs * self.random.uniform(0.5, 1.5, like.shape)).astype(like.dtype)
 
+    @cached_property
+    def _wide_point(self) -> Point:
+        return {label: widened(array) for label, array in self.point.items()}
+
     def _at(self, move: Point) -> Sequence[Array]:
+        point = self._wide_point
         return self.reference(
-            {
-                label: np.asarray(widened(array) + move.get(label, 0.0))
-                for label, array in self.point.items()
-            }
+            {label: np.asarray(point[label] + move.get(label, 0.0)) for label in point}
         )
 
-    def _loss(self, dy: Sequence[Array], move: Point) -> float:
+    def _loss(self, weights: Sequence[Array], move: Point) -> float:
         return sum(
-            float(np.vdot(widened(weights), output).real)
-            for output, weights in zip(self._at(move), dy, strict=True)
-            if is_inexact(weights)
+            float(np.vdot(each, output).real)
+            for output, each in zip(self._at(move), weights, strict=True)
+            if is_inexact(each)
         )
 
     def _by_element(

@@ -8,14 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import kernelry as kr
-from kernelry.dtypes import dtype_name
-from kernelry_conformance.case import Case
-from kernelry_conformance.checking import describe_error
 from kernelry_conformance.kit import Kit
+from kernelry_conformance.packing import pack_each
 from kernelry_conformance.plan import Plan, Planned
 from kernelry_conformance.results import (
     STATUSES,
@@ -25,13 +22,15 @@ from kernelry_conformance.results import (
     Outcome,
     Report,
 )
-from kernelry_conformance.session import Device
+from kernelry_conformance.session import Description, Device, unmade
 from kernelry_conformance.settings import Settings
-from kernelry_conformance.worker import InProcess, Worker, WorkerError, pack_registrations
+from kernelry_conformance.worker import InProcess, Worker, WorkerError
 
 Progress = Callable[[str, KernelResult], object]
 
 _INTERRUPTED = "the run was interrupted"
+# `--timeout` is for the backend, and a reference may be far slower than that.
+_MAKING_SECONDS = 600
 
 
 def conform(*backends: str, kit: Kit | None = None, **settings: Any) -> Report:
@@ -82,7 +81,8 @@ class Runner:
 
     def __init__(self, plan: Plan, backend: str) -> None:
         self._plan, self._backend, settings = plan, backend, plan.settings
-        registrations = pack_registrations() if settings.isolate else None
+        registrations = pack_each([kr.own_registrations()])[0] if settings.isolate else None
+        self._makers = {} if registrations is None else _pack_makers(plan)
         self._workers: list[Worker | InProcess] = (
             [InProcess(backend, settings.options)]
             if registrations is None
@@ -175,21 +175,31 @@ class Runner:
     def _run_cases(self, worker: Worker | InProcess, result: KernelResult) -> Iterator[Outcome]:
         settings = self._plan.settings
         fallback_fails = not (settings.fallback or result.may_fall_back)
-        for planned in filter(self._applies, self._plan.kernels[result.name]):
-            case, lost = None, False
+        makers, loaded = self._makers.get(result.name), None
+        for place, planned in enumerate(self._plan.kernels[result.name]):
+            if not self._applies(planned):
+                continue
+            call, lost = "", False
             try:
-                case = replace(planned.make(), jit=settings.jit)
-                _note_tolerances(result, case)
-                if case.erratum:
-                    result.errata[planned.name] = case.erratum
-                outcome = worker.call("check_case", case, fallback_fails)
+                if loaded is None:
+                    loaded = bool(makers and worker.call("load", makers, patience=_MAKING_SECONDS))
+                if loaded:
+                    made = worker.call("make", place, patience=_MAKING_SECONDS)
+                else:
+                    made = worker.call("hold", planned.make())
+                if isinstance(made, Description):
+                    call = made.call
+                    _note(result, planned.name, made)
+                    outcome = worker.call("check_case", settings.jit, fallback_fails)
+                else:
+                    outcome = made
             except WorkerError as error:
-                outcome, lost = Outcome("failed", str(error)), True
+                stage = "" if call else "while the case was being made, "
+                outcome, lost = Outcome("failed", f"{stage}{error}"), True
             except Exception as error:
-                outcome = Outcome("failed", f"making the case {describe_error(error)}")
+                outcome = unmade(error)
             if outcome.status == "failed":
                 command = settings.command(self._backend, result.name, planned.name)
-                call = "" if case is None else str(case)
                 result.failures.append(Failure(planned.name, call, outcome.detail, command))
             yield outcome
             if lost or self._closed:
@@ -200,11 +210,18 @@ class Runner:
         return planned.needs is None or planned.needs in self._device.dtypes
 
 
-def _note_tolerances(result: KernelResult, case: Case) -> None:
-    for name in {dtype_name(output.dtype) for output in case.outputs or []} & set(case.tolerances):
-        earlier = result.tolerances.get(name, (0.0, 0.0))
-        relative, absolute = map(max, earlier, case.tolerances[name])
-        result.tolerances[name] = relative, absolute
+def _pack_makers(plan: Plan) -> dict[str, bytes | None]:
+    """Making cases is most of a run's work, so the workers make those that can be sent."""
+    makers = ([planned.make for planned in cases] for cases in plan.kernels.values())
+    return dict(zip(plan.kernels, pack_each(makers), strict=True))
+
+
+def _note(result: KernelResult, name: str, case: Description) -> None:
+    if case.erratum:
+        result.errata[name] = case.erratum
+    for dtype, tolerance in case.tolerances.items():
+        relative, absolute = map(max, result.tolerances.get(dtype, (0.0, 0.0)), tolerance)
+        result.tolerances[dtype] = relative, absolute
 
 
 def _summarise(result: KernelResult, outcomes: list[Outcome]) -> None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import kernelry as kr
-from kernelry.dtypes import known_dtypes
+from kernelry.dtypes import dtype_name, known_dtypes
 from kernelry_conformance.backend_checks import CHECKS, Subject
 from kernelry_conformance.case import Case
 from kernelry_conformance.checking import check_case, describe_error
+from kernelry_conformance.comparison import Tolerances
 from kernelry_conformance.draws import DType
 from kernelry_conformance.results import Outcome
 
@@ -21,8 +24,21 @@ class Device(NamedTuple):
     dtypes: frozenset[DType]
 
 
+class Description(NamedTuple):
+    """What a report says of a case, which is known before the backend can crash on it."""
+
+    call: str
+    tolerances: Tolerances
+    erratum: str
+
+
+def unmade(error: Exception) -> Outcome:
+    """The outcome of a case whose draws or reference raised `error`."""
+    return Outcome("failed", f"making the case {describe_error(error)}")
+
+
 class Session:
-    """One started backend, with its pool poisoned."""
+    """One started backend, with its pool poisoned, and the case that it is to run next."""
 
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         self._name, self._options = name, options
@@ -33,16 +49,42 @@ class Session:
             raise kr.RegistryError(f"no backend is named {name!r}; `kernelry backends` lists them")
         self._backend = backend
         self._backend.poison(True)
+        self._makers: Sequence[Callable[[], Case]] = ()
+        self._case: Case | None = None
 
     def device(self) -> Device:
         """The device's name and dtypes."""
         dtypes = frozenset(filter(self._backend.has_dtype, known_dtypes()))
         return Device(self._backend.device_name, dtypes)
 
-    def check_case(self, case: Case, fallback_fails: bool) -> Outcome:
-        """Run one case."""
+    def load(self, makers: bytes) -> bool:
+        """Unpickle the functions that make a kernel's cases, and say whether that worked."""
+        try:
+            self._makers = pickle.loads(makers)
+        except Exception:
+            return False
+        return True
+
+    def make(self, place: int) -> Description | Outcome:
+        """Make and hold one of the cases that were loaded."""
+        try:
+            return self.hold(self._makers[place]())
+        except Exception as error:
+            return unmade(error)
+
+    def hold(self, case: Case) -> Description:
+        """Keep a case for `check_case`."""
+        self._case = case
+        dtypes = {dtype_name(output.dtype) for output in case.outputs or []}
+        used = {name: pair for name, pair in case.tolerances.items() if name in dtypes}
+        return Description(str(case), used, case.erratum)
+
+    def check_case(self, jit: bool, fallback_fails: bool) -> Outcome:
+        """Run the case that is held."""
+        case, self._case = self._case, None
+        assert case is not None
         with kr.use_backend(self._name):
-            return check_case(self._backend, case, fallback_fails)
+            return check_case(self._backend, replace(case, jit=jit), fallback_fails)
 
     def check_backend(self, check: str) -> Outcome:
         """Run one of the checks of the backend itself."""

@@ -15,11 +15,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping
-from importlib.machinery import PathFinder
-from types import ModuleType
 from typing import IO, Any
-
-import cloudpickle  # type: ignore[import-untyped]
 
 import kernelry as kr
 from kernelry_conformance.session import Session
@@ -37,31 +33,6 @@ class WorkerError(kr.BackendError):
     """The worker process crashed, hung, or could not start its backend."""
 
 
-def pack_registrations() -> bytes | None:
-    """What this program registered itself, for a worker; None if it cannot be pickled."""
-    # A conftest.py or a test module can't be imported by name, so its code has to travel.
-    local = [module for module in list(sys.modules.values()) if _is_unimportable(module)]
-    for module in local:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        return bytes(cloudpickle.dumps(kr.own_registrations()))
-    except (pickle.PicklingError, TypeError, AttributeError, ValueError):
-        return None
-    finally:
-        for module in local:
-            cloudpickle.unregister_pickle_by_value(module)
-
-
-def _is_unimportable(module: object) -> bool:
-    spec = vars(module).get("__spec__") if isinstance(module, ModuleType) else None
-    if spec is None or not spec.has_location or sys.modules.get(spec.name) is not module:
-        return False
-    # pytest loads files under names that no search need find.
-    if "pytest" in type(spec.loader).__module__:
-        return not spec.name.startswith(__name__.partition(".")[0])
-    return "." not in spec.name and PathFinder.find_spec(spec.name) is None and not spec.parent
-
-
 class Worker:
     """Calls the methods of a `Session` in a process that is started again whenever it is lost."""
 
@@ -72,14 +43,14 @@ class Worker:
         self._timeout = timeout
         self._process: _Process | None = None
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """The session's answer, or a `WorkerError`."""
+    def call(self, method: str, *arguments: Any, patience: float = 0) -> Any:
+        """The session's answer, or a `WorkerError`. It may take `patience` seconds at least."""
         try:
             if self._process is None:
                 self._process = _Process()
                 self._process.send(sys.path)
                 self._process.ask(self._opening, max(self._timeout, _LEAST_START_SECONDS))
-            return self._process.ask((method, arguments), self._timeout)
+            return self._process.ask((method, arguments), max(self._timeout, patience))
         except BaseException:
             self.close(at_once=True)
             raise
@@ -190,8 +161,8 @@ class InProcess:
         self._opening = (backend, options)
         self._session: Session | None = None
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """The session's answer."""
+    def call(self, method: str, *arguments: Any, patience: float = 0) -> Any:
+        """The session's answer, however long it takes."""
         if self._session is None:
             self._session = Session(*self._opening)
         return getattr(self._session, method)(*arguments)

@@ -13,9 +13,9 @@ from kernelry_conformance.standard.sizes import FLOAT32, TUNED_FLOATS
 from kernelry_conformance.standard.windows import (
     GEOMETRIES,
     Shape,
-    Windows,
     added_at,
     input_shape,
+    slide,
     winners,
 )
 
@@ -43,10 +43,10 @@ def _dense(weights: Array, depthwise: bool) -> Array:
 
 def _forward(depthwise: bool, x: Array, weights: Array, **sliding: Any) -> Array:
     weights = _dense(weights, depthwise)
-    windows = Windows(x.shape, weights.shape[:-2], **sliding)
-    y = np.zeros((len(x), *windows.out_size, weights.shape[-1]))
-    for tap in windows.taps():
-        y[tap.outputs] += windows.channels_last(x)[tap.inputs] @ weights[tap.place]
+    windows = slide(x.shape, weights.shape[:-2], **sliding)
+    x, y = windows.channels_last(x), np.zeros((len(x), *windows.out_size, weights.shape[-1]))
+    for tap in windows.taps:
+        y[tap.outputs] += x[tap.inputs] @ weights[tap.place]
     return windows.in_layout(y)
 
 
@@ -54,20 +54,20 @@ def _backward_input(
     depthwise: bool, dy: Array, weights: Array, input_shape: Sequence[int], **sliding: Any
 ) -> Array:
     weights = _dense(weights, depthwise)
-    windows = Windows(input_shape, weights.shape[:-2], **sliding)
-    dx = np.zeros((len(dy), *windows.in_size, windows.channels))
-    for tap in windows.taps():
-        dx[tap.inputs] += windows.channels_last(dy)[tap.outputs] @ weights[tap.place].T
+    windows = slide(input_shape, weights.shape[:-2], **sliding)
+    dy, dx = windows.channels_last(dy), np.zeros((len(dy), *windows.in_size, windows.channels))
+    for tap in windows.taps:
+        dx[tap.inputs] += dy[tap.outputs] @ weights[tap.place].T
     return windows.in_layout(dx)
 
 
 def _backward_filter(
     depthwise: bool, x: Array, dy: Array, filter_shape: Sequence[int], **sliding: Any
 ) -> Array:
-    windows = Windows(x.shape, filter_shape[:-2], **sliding)
+    windows = slide(x.shape, filter_shape[:-2], **sliding)
     x, dy, summed = windows.channels_last(x), windows.channels_last(dy), range(x.ndim - 1)
     dense = np.zeros((*windows.window, x.shape[-1], dy.shape[-1]))
-    for tap in windows.taps():
+    for tap in windows.taps:
         dense[tap.place] = np.tensordot(x[tap.inputs], dy[tap.outputs], (summed, summed))
     if not depthwise:
         return dense
@@ -100,7 +100,7 @@ class _Convolution(NamedTuple):
     ) -> None:
         x, weights = input_shape(batch, size, channels[0], attrs), (*window, *channels)
         out_channels = channels[0] * channels[1] if self.depthwise else channels[1]
-        dy = normal(*Windows(x, window, **attrs).output_shape(out_channels))
+        dy = normal(*slide(x, window, **attrs).output_shape(out_channels))
         self.forward.using(**options).add(normal(*x), normal(*weights), **attrs)
         self.backward_input.using(**options).add(dy, normal(*weights), input_shape=x, **attrs)
         self.backward_filter.using(**options).add(normal(*x), dy, filter_shape=weights, **attrs)
@@ -160,8 +160,8 @@ def _add_fused(kit: Kit, name: str, depthwise: bool) -> None:
 
 
 def _dilation_winners(x: Array, weights: Array, **sliding: Any) -> tuple[Array, Array]:
-    windows = Windows(x.shape, weights.shape[:2], **sliding)
-    sources, channels = windows.sources(), weights.shape[2]
+    windows = slide(x.shape, weights.shape[:2], **sliding)
+    sources, channels = windows.sources, weights.shape[2]
     tap, in_x = winners(sources, x.reshape(-1)[sources] + weights.reshape(-1, 1, 1, 1, channels))
     in_filter = np.where(in_x < 0, -1, tap * channels + np.arange(channels))
     return windows.in_layout(in_x), windows.in_layout(in_filter)
@@ -185,7 +185,7 @@ def _add_dilation(kit: Kit) -> None:
     for place, (size, window, attrs) in enumerate(GEOMETRIES[2]):
         shape, dtypes = input_shape(2, size, 2, attrs), FLOAT32 if place else kit.FLOATS
         x, weights = normal(*shape), normal(*window, 2)
-        dy = normal(*Windows(shape, window, **attrs).output_shape(2))
+        dy = normal(*slide(shape, window, **attrs).output_shape(2))
         for cases in forward:
             cases.using(dtypes=dtypes).add(x, weights, **attrs)
         for cases in backward:

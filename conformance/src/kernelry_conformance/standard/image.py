@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any
 
@@ -19,6 +19,7 @@ _ALIGNMENTS = [{"half_pixel_centers": True}, {}, {"align_corners": True}]
 _RESIZES = [((3, 4), (5, 3)), ((2, 3), (4, 9)), ((7, 6), (2, 3)), ((3, 1), (1, 2))]
 
 
+@lru_cache
 def _resampling(
     old: int, new: int, nearest: bool, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Array:
@@ -71,9 +72,11 @@ def _crop(
     result = np.full((len(boxes), *crop_size, images.shape[3]), extrapolation_value)
     last = np.subtract(images.shape[1:3], 1)
     for box, *place in np.ndindex(result.shape[:3]):
-        along = np.where(np.equal(crop_size, 1), 0.5, np.divide(place, np.subtract(crop_size, 1)))
-        y, x = at = (boxes[box, :2] + along * (boxes[box, 2:] - boxes[box, :2])) * last
-        if np.all((at >= 0) & (at <= last)):
+        along = [
+            at / (size - 1) if size > 1 else 0.5 for at, size in zip(place, crop_size, strict=True)
+        ]
+        y, x = (boxes[box, :2] + along * (boxes[box, 2:] - boxes[box, :2])) * last
+        if 0 <= y <= last[0] and 0 <= x <= last[1]:
             known = 0 <= box_ind[box] < len(images)
             result[box, *place] = _sample(images[box_ind[box]], y, x, method, 0) if known else 0
     return result

@@ -9,29 +9,29 @@ from kernelry_conformance.kit import Kit
 from kernelry_conformance.standard.sizes import FLOAT32, INT32, WORDS
 from kernelry_conformance.standard.windows import (
     GEOMETRIES,
-    Windows,
     added_at,
     input_shape,
+    slide,
     winners,
 )
 
 
 def _average(x: Array, filter_size: Any, **sliding: Any) -> Array:
-    windows = Windows(x.shape, filter_size, **sliding)
-    sources = windows.sources()
+    windows = slide(x.shape, filter_size, **sliding)
+    sources = windows.sources
     total = np.where(sources >= 0, x.reshape(-1)[sources], 0).sum(axis=0)
     return windows.in_layout(total / (sources >= 0).sum(axis=0))
 
 
 def _average_backward(dy: Array, x: Array, filter_size: Any, **sliding: Any) -> Array:
-    windows = Windows(x.shape, filter_size, **sliding)
-    sources = windows.sources()
+    windows = slide(x.shape, filter_size, **sliding)
+    sources = windows.sources
     return added_at(x.shape, sources, windows.channels_last(dy) / (sources >= 0).sum(axis=0))
 
 
 def _winning_indices(x: Array, filter_size: Any, **sliding: Any) -> Array:
-    windows = Windows(x.shape, filter_size, **sliding)
-    sources = windows.sources()
+    windows = slide(x.shape, filter_size, **sliding)
+    sources = windows.sources
     return windows.in_layout(winners(sources, x.reshape(-1)[sources])[1])
 
 
@@ -70,7 +70,7 @@ def _add_pools(kit: Kit, suffix: str, rank: int) -> None:
         for cases in (average, maximum):
             cases.using(dtypes=dtypes).add(x, **attrs)
         located.using(dtypes=dtypes).add(x, include_batch_in_index=place % 2 == 1, **attrs)
-        dy = normal(*Windows(shape, window, **sliding).output_shape(2))
+        dy = normal(*slide(shape, window, **sliding).output_shape(2))
         for cases in backward:
             cases.using(dtypes=dtypes).add(dy, x, **attrs)
 

@@ -1,7 +1,8 @@
 """Where sliding windows fall, worked out apart from the specs' geometry."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ class Tap(NamedTuple):
 
 
 class Windows:
-    """The windows of the given size over an input of the given shape."""
+    """The windows of the given size over an input of the given shape. Get them from `slide`."""
 
     def __init__(
         self,
@@ -52,13 +53,16 @@ class Windows:
         ]
         self.out_size = tuple(len(reads) for reads in self._reads)
 
-    def taps(self) -> Iterator[Tap]:
+    @cached_property
+    def taps(self) -> list[Tap]:
         """The window's places, in row-major order."""
-        for place in np.ndindex(self.window):
-            reads = [table[:, tap] for table, tap in zip(self._reads, place, strict=True)]
-            outputs = [np.flatnonzero(read >= 0) for read in reads]
-            inputs = [read[read >= 0] for read in reads]
-            yield Tap(place, (slice(None), *np.ix_(*outputs)), (slice(None), *np.ix_(*inputs)))
+        return [self._tap(place) for place in np.ndindex(self.window)]
+
+    def _tap(self, place: Shape) -> Tap:
+        reads = [table[:, tap] for table, tap in zip(self._reads, place, strict=True)]
+        outputs = [np.flatnonzero(read >= 0) for read in reads]
+        inputs = [read[read >= 0] for read in reads]
+        return Tap(place, (slice(None), *np.ix_(*outputs)), (slice(None), *np.ix_(*inputs)))
 
     def output_shape(self, channels: int) -> Shape:
         """The shape of a result, in the call's layout."""
@@ -72,14 +76,28 @@ class Windows:
         """Back to the call's layout."""
         return np.moveaxis(x, -1, self._channel_axis)
 
+    @cached_property
     def sources(self) -> Array:
         """For each tap and output, channels last, the flat index that it reads; -1 for padding."""
         shape = self.in_layout(np.empty((self.batch, *self.in_size, self.channels))).shape
         flat = self.channels_last(np.arange(math.prod(shape)).reshape(shape))
         found = np.full((math.prod(self.window), self.batch, *self.out_size, self.channels), -1)
-        for plane, tap in zip(found, self.taps(), strict=True):
+        for plane, tap in zip(found, self.taps, strict=True):
             plane[tap.outputs] = flat[tap.inputs]
+        found.flags.writeable = False
         return found
+
+
+_recent: dict[str, Windows] = {}
+
+
+def slide(shape: Sequence[int], window: int | Sequence[int], **sliding: Any) -> Windows:
+    """`Windows`, kept from the last call, since finite differences repeat it hundreds of times."""
+    key = repr((shape, window, sliding))
+    if (windows := _recent.get(key)) is None:
+        _recent.clear()
+        windows = _recent[key] = Windows(shape, window, **sliding)
+    return windows
 
 
 def _positions(size: int, window: int, stride: int, gap: int, pad: Any, rounding: str) -> Array:
