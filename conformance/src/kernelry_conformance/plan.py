@@ -108,7 +108,11 @@ class Plan:
     ) -> Callable[[], Case]:
         """Give a case its own stream, so that it is the same whatever else is run."""
         entropy = [self.settings.seed, zlib.crc32(kernel.encode()), number]
-        return lambda: make(np.random.default_rng(entropy))
+        return partial(_with_stream, make, entropy)
+
+
+def _with_stream(make: Callable[[np.random.Generator], Case], entropy: list[int]) -> Case:
+    return make(np.random.default_rng(entropy))
 
 
 def _recorded(path: Path | str) -> dict[str, list[Planned]]:
