@@ -1,6 +1,5 @@
 """The `opencl` backend."""
 
-import collections
 import re
 from collections.abc import Callable
 from ctypes import byref, c_void_p
@@ -10,13 +9,10 @@ import numpy as np
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_opencl import staging
 from kernelry_opencl.dialect import dialect_for
 from kernelry_opencl.driver import cl, translated_errors
 from kernelry_opencl.program import Kernel, OpenCLProgram, as_buffer
-
-# Above this size, waiting for the device costs less than a second copy on the host.
-_STAGED_WRITE_BYTES = 4 << 20
-_STAGED_WRITES = 64
 
 
 class OpenCLBackend(kp.ShaderBackend):
@@ -63,8 +59,7 @@ class OpenCLBackend(kp.ShaderBackend):
         is_apple_silicon = chosen.platform.name == "Apple" and chosen.name.startswith("Apple")
         self._tick_seconds = 1 / 24e6 if is_apple_silicon else 1e-9
         self._timed_launches: list[tuple[str, cl.Event]] = []
-        # Each event keeps its host copy alive, and waits for the transfer when it is dropped.
-        self._writes: collections.deque[cl.Event] = collections.deque(maxlen=_STAGED_WRITES)
+        self._staging: staging.Staging | None = None
 
         features = {"float16"}  # `vload_half` and `vstore_half` need no extension.
         if chosen.profile == "FULL_PROFILE" or "cles_khr_int64" in chosen.extensions:
@@ -103,17 +98,16 @@ class OpenCLBackend(kp.ShaderBackend):
 
     def write(self, buffer: kp.Buffer, data: np.ndarray[Any, Any]) -> None:
         with self.lock, translated_errors("write a buffer"):
-            if data.nbytes > _STAGED_WRITE_BYTES:
+            if data.nbytes > 4 * staging.MOST_WORDS:
                 cl.enqueue_copy(self.queue, buffer.handle, data)
             else:
-                event = cl.enqueue_copy(self.queue, buffer.handle, data.copy(), is_blocking=False)
-                self._writes.append(event)
+                self._staging = self._staging or staging.Staging(self.context, self.queue)
+                self._staging.write(self.queue, buffer.handle, data)
 
     def read(self, buffer: kp.Buffer, data: np.ndarray[Any, Any]) -> None:
         # NVIDIA's driver crashes when threads use one queue at once, so even reads take the lock.
         with self.lock, translated_errors("read a buffer"):
             cl.enqueue_copy(self.queue, data, buffer.handle)
-            self._writes.clear()
 
     def copy_words(self, source: kp.Buffer, target: kp.Buffer, count: int) -> None:
         with self.lock, translated_errors("copy a buffer"):
@@ -149,7 +143,6 @@ class OpenCLBackend(kp.ShaderBackend):
             self.check_usable()
             timed, self._timed_launches = self._timed_launches, []
             self._switch_queue(self._plain_queue)
-            self._writes.clear()
             for name, event in timed:
                 ticks = event.profile.end - event.profile.start
                 self.report_span(name, ticks * self._tick_seconds)
@@ -174,7 +167,7 @@ class OpenCLBackend(kp.ShaderBackend):
         self.queue_address.value = queue.int_ptr
 
     def close_device(self) -> None:
-        self.queue_address.value = None
+        self.queue_address.value = self._staging = None
         del self.queue, self._plain_queue, self._profiling_queue, self.context
 
 

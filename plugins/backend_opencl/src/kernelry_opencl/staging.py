@@ -1,0 +1,41 @@
+"""Uploads that don't wait for the device."""
+
+from typing import Any
+
+import numpy as np
+
+from kernelry_opencl.driver import cl
+
+# Above this size, waiting for the device costs less than a second copy on the host.
+MOST_WORDS = 1 << 20
+_MOST_WRITES_A_HALF = 32
+_ALIGNMENT_WORDS = 64
+
+
+class Staging:
+    """Pinned host memory in two halves, of which one is filled while the other is sent.
+
+    NVIDIA's driver makes a write of more than 64 KB from ordinary memory wait for the whole queue.
+    """
+
+    def __init__(self, context: cl.Context, queue: cl.CommandQueue) -> None:
+        pinned = cl.Buffer(context, cl.mem_flags.ALLOC_HOST_PTR, 2 * MOST_WORDS * 4)
+        halves, _ = cl.enqueue_map_buffer(
+            queue, pinned, cl.map_flags.WRITE, 0, (2, MOST_WORDS), np.dtype(np.uint32)
+        )
+        self._halves = halves
+        self._writes: tuple[list[cl.Event], list[cl.Event]] = [], []
+        self._half = self._used = 0
+
+    def write(self, queue: cl.CommandQueue, target: cl.Buffer, words: np.ndarray[Any, Any]) -> None:
+        """Queue a copy of at most `MOST_WORDS` to the start of a buffer."""
+        is_full = len(self._writes[self._half]) == _MOST_WRITES_A_HALF
+        if is_full or self._used + words.size > MOST_WORDS:
+            self._half, self._used = 1 - self._half, 0
+            if earlier := self._writes[self._half]:
+                earlier[-1].wait()
+                earlier.clear()
+        staged = self._halves[self._half, self._used : self._used + words.size]
+        staged[:] = words.reshape(-1).view(np.uint32)
+        self._used += words.size + -words.size % _ALIGNMENT_WORDS
+        self._writes[self._half].append(cl.enqueue_copy(queue, target, staged, is_blocking=False))
