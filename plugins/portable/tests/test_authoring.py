@@ -238,3 +238,12 @@ def test_memory_that_threads_write_by_the_element_is_not_declared_as_vectors(dia
         result[0] = sum(gathered.load4(0))
 
     assert "vec4" not in kp.source("SumOfFour", [np.ones(4, np.float32)], dialect=dialect)
+
+
+def test_a_masked_load_before_the_start_is_not_printed(own_kernels):
+    @kr.spec
+    def Before(x: kr.Meta) -> kr.Meta:
+        return x
+
+    kp.kernel(Before)(lambda i, x: x[i] + x.get(kp.value(-1), 3.0))
+    assert "-1" not in kp.source("Before", [kr.Meta((8,), kr.float32)], dialect="opengl")

@@ -117,6 +117,7 @@ def build_product(
     if variant.method == "mma":
         return program
     ptx = program.binary.replace(b".target sm_90", b".target sm_90a").replace(b"//HOPPER ", b"")
+    ptx = ptx.replace(b"exit; //FIRST BUILD", b"")
     if variant.is_streamed:
         version = re.search(rb"^\.version (\d+)\.(\d+)", ptx, re.MULTILINE)
         if not version or tuple(map(int, version.groups())) < _FIRST_PTX_WITH_BYTE_STRIDES:

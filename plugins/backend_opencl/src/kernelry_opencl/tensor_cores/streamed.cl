@@ -131,6 +131,7 @@ inline void regroup(uint *words, const float *sums, uint lines)
 __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
 void run(BUFFERS, __global uchar *maps, SIZES, int splits, int batch)
 {
+    SKIP_FIRST_BUILD;
     __local uint4 memory[BARRIERS_START / 16 + STAGES] __attribute__((aligned(1024)));
     const uint shared_start = (uint)(size_t)memory;
     const int thread = get_local_id(0), lane = thread % 32;

@@ -17,6 +17,10 @@
 #define SWIZZLED(line, chunk) ((line) * 128 + (((chunk) ^ ((line) & 7)) << 4))
 #define UNROLLED _Pragma("unroll")
 
+// The first build of a Hopper program is only for its PTX. This line, which is taken out of that,
+// leaves the assembler nothing to do.
+#define SKIP_FIRST_BUILD asm volatile("exit; //FIRST BUILD")
+
 #define BUFFERS __global const uchar *a, __global const uchar *b, RESULTS
 #define SIZES \
     int rows, int inner, int columns, int a_pitch, int b_pitch, int a_batch_step, \

@@ -13,6 +13,7 @@
 __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
 void run(BUFFERS, SIZES)
 {
+    SKIP_FIRST_BUILD;
     FIND_TILE
     float sums[TILE_COLUMNS / 2];
     UNROLLED for (int i = 0; i < TILE_COLUMNS / 2; i++) sums[i] = 0;

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import kernelry as kr
 from kernelry_portable.fusion.bundling import bundle
@@ -21,14 +20,13 @@ def compile_record(record: kr.Record, backend: ShaderBackend) -> kr.Program:
     target = target_for(backend.dialect, backend.limits)
     graph = read_record(record, backend, target)
     grouping = Grouping(graph, target)
+    printer = Printer(grouping, graph.constants, backend)
+    pieces = [piece for kernel in grouping.kernels for piece in printer.launches(kernel)]
+    pieces = bundle(pieces, {*graph.inputs, *graph.outputs}, backend)
+    backend.precompile(piece.shader for piece in pieces if isinstance(piece, Printed))
     tasks: list[Task] = []
-    with ThreadPoolExecutor(None if backend.compiles_in_parallel else 1) as builders:
-        printer = Printer(grouping, graph.constants, backend, builders)
-        pieces = [piece for kernel in grouping.kernels for piece in printer.launches(kernel)]
-        pieces = bundle(pieces, {*graph.inputs, *graph.outputs}, backend)
-        backend.precompile(piece.shader for piece in pieces if isinstance(piece, Printed))
     for piece in pieces:
-        tasks += [piece.prepare(backend)] if isinstance(piece, Printed) else piece.tasks()
+        tasks += [piece.prepare(backend)] if isinstance(piece, Printed) else piece.tasks
     return _Replay(backend, graph, tasks)
 
 

@@ -109,7 +109,8 @@ class Grouping:
             traffic = sum(
                 self._bytes(source, use.elements) for source, use in producer.reads.items()
             )
-            if traffic > 1.1 * self._bytes(slot, slot.size) or producer.cost > _ROUND_TRIP:
+            repeated = producer.cost * (len(readers) - 1)
+            if traffic > 1.1 * self._bytes(slot, slot.size) or repeated > _ROUND_TRIP:
                 return False
         profiles = {reader: self._absorb(reader, stage, producer) for reader in readers}
         if None in profiles.values():

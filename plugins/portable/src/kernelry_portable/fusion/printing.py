@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from concurrent.futures import Executor, Future
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import kernelry as kr
@@ -21,48 +20,42 @@ from kernelry_portable.runtime.interface import Launches
 
 
 class Opaque(NamedTuple):
-    """The launches of a native kernel, which may still be compiling."""
+    """The launches of a native kernel."""
 
     reads: set[Slot]
     writes: set[Slot]
-    tasks: Callable[[], Sequence[Task]]
+    tasks: Sequence[Task]
 
 
 class _Joined(NamedTuple):
     """A native kernel's launches with a tail, and the slots that the tail binds."""
 
-    launches: Future[Launches]
+    launches: Launches
     slots: list[Slot]
 
 
 class Printer:
-    """The layers of a model repeat their kernels, so each pattern is traced once.
-
-    Args:
-        builders: Where native kernels build their programs with tails.
-    """
+    """The layers of a model repeat their kernels, so each pattern is traced once."""
 
     def __init__(
-        self,
-        grouping: Grouping,
-        constants: Mapping[Slot, Any],
-        backend: ShaderBackend,
-        builders: Executor,
+        self, grouping: Grouping, constants: Mapping[Slot, Any], backend: ShaderBackend
     ) -> None:
-        self._grouping, self._constants = grouping, constants
-        self._backend, self._builders = backend, builders
+        self._grouping, self._constants, self._backend = grouping, constants, backend
         self._target = target_for(backend.dialect, backend.limits)
         self._seen: dict[Hashable, tuple[list[Slot], list[Printed] | _Joined]] = {}
 
     def launches(self, kernel: Kernel) -> list[Printed | Opaque]:
         """Return the launches of a kernel, in order."""
         head = kernel.stages[0]
-        alone = Opaque(head.reads, set(head.writes), lambda: head.tasks)
+        alone = Opaque(head.reads, set(head.writes), head.tasks)
         if not members(kernel, self._grouping):
             return [alone]
         found, renamed = self._printed(kernel)
         if isinstance(found, _Joined):
-            return [self._with_tail(kernel, found, renamed)]
+            assert head.native is not None
+            slots = [*head.native.inputs, *(renamed[slot] for slot in found.slots)]
+            reads = {slot for stage in kernel.stages for slot in stage.reads}
+            return [Opaque(reads, set(kernel.writes), tasks_of(found.launches, slots))]
         printed = [each._replace(slots=[renamed[slot] for slot in each.slots]) for each in found]
         return [*printed] if head.work else [alone, *printed]
 
@@ -104,19 +97,7 @@ class Printer:
             raise kr.Declined("a tail takes no scalars, and binds its buffers whole")
         assert native.launches.with_tail is not None
         listing = render(program, self._backend.dialect, 1, None)
-        return _Joined(self._builders.submit(native.launches.with_tail, work.name, listing), slots)
-
-    def _with_tail(self, kernel: Kernel, joined: _Joined, renamed: Renaming) -> Opaque:
-        head = kernel.stages[0]
-
-        def tasks() -> Sequence[Task]:
-            assert head.native is not None
-            try:
-                launches = joined.launches.result()
-            except (kr.Declined, kr.BackendError):
-                apart = self._print(members(kernel, self._grouping).values())
-                return [*head.tasks, *(each.prepare(self._backend) for each in apart)]
-            return tasks_of(launches, [*head.native.inputs, *(renamed[s] for s in joined.slots)])
-
-        reads = {slot for stage in kernel.stages for slot in stage.reads}
-        return Opaque(reads, set(kernel.writes), tasks)
+        try:
+            return _Joined(native.launches.with_tail(work.name, listing), slots)
+        except kr.BackendError as error:
+            raise kr.Declined(str(error)) from None

@@ -84,7 +84,7 @@ class Input(Shaped):
         """Return an element, or `default` where it is out of range or `where` is false."""
         mask = self._is_inside(index) if where is None else value(where, BOOL)
         flat = self._flatten(index)
-        if self._reads_nothing(mask):
+        if self._reads_nothing(flat, mask):
             return value(default, self.value_dtype)
         return _fill(self.read(flat, _unless_true(mask)), mask, default)
 
@@ -92,10 +92,10 @@ class Input(Shaped):
         self, index: Position, *, where: Value | bool = True, default: Operand = 0
     ) -> tuple[Value, ...]:
         """Return four neighbours, from a flat index that is a multiple of 4, in one access."""
-        mask = value(where, BOOL)
-        if self._reads_nothing(mask):
+        flat, mask = self._flatten(index), value(where, BOOL)
+        if self._reads_nothing(flat, mask):
             return (value(default, self.value_dtype),) * LANES
-        lanes = self.read4(self._flatten(index), _unless_true(mask))
+        lanes = self.read4(flat, _unless_true(mask))
         return tuple(_fill(lane, mask, default) for lane in lanes)
 
     def broadcast(self, index: Operand, shape: Sequence[int]) -> Value:
@@ -150,8 +150,11 @@ class Input(Shaped):
             node.low, node.high = RANGES[self.dtype]
         return Value(node)
 
-    def _reads_nothing(self, mask: Value) -> bool:
-        return self.size == 0 or (mask.node.op == "constant" and not mask.node.detail)
+    def _reads_nothing(self, flat: Value, mask: Value) -> bool:
+        if mask.node.op == "constant":
+            return self.size == 0 or not mask.node.detail
+        # NVIDIA's GLSL compiler refuses a constant negative index even where it is masked.
+        return self.size == 0 or (flat.node.op == "constant" and flat.node.detail < 0)
 
     def _flatten(self, index: Position) -> Value:
         return ravel(index, self.shape) if isinstance(index, Sequence) else value(index, INT32)

@@ -202,7 +202,7 @@ class Launches(NamedTuple):
             of four elements. It is given a name for that work and its listing, and returns launches
             that run the body in place of each store of four elements: those from `4 * index` on,
             as `element0` to `element3`. Their steps count the listing's buffers in place of the
-            output. It may be called from any thread.
+            output.
     """
 
     steps: tuple[Step, ...]
