@@ -89,6 +89,10 @@ def _attention(kit: "Kit") -> None:
         statistics = kit.uniform(*shape[:3], low=3, high=4), kit.normal(*shape[:3])
         inputs = kit.normal(*shape), qkv, *statistics, key
         backward.using(gradient=shape[1] < 6).add(*inputs, **attrs)
+    # A weight that overflows gives infinities, and no infinity less another.
+    ones, statistic = kit.values(np.ones((1, 1, 3, 1, 4))), kit.values([[[1]]])
+    overflowing = kit.values(np.ones((1, 1, 1, 4))), ones, statistic, statistic
+    backward.using(gradient=False, dtypes=_HALF).add(*overflowing, scale=100.0)
     forward.refuses(kit.normal(1, 3, 2, 1, 4)).refuses(kit.normal(1, 3, 3, 1, 4), dropout=0.5)
 
 

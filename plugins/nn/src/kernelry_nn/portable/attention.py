@@ -166,9 +166,9 @@ def _backward(
                 index = head.statistic(kp.minimum(query, facts.length - 1))
                 weight = kp.fast_exp(dots[row][column] * facts.scale - log_sum_exp[index])
                 weight = kp.where((place <= query) & (query < facts.length), weight, 0.0)
-                kept = head.dropped(weight, query, place)
-                weights[row].append(kept)
-                dscores[row].append(kept * dweights[row][column] - weight * delta[index])
+                weights[row].append(head.dropped(weight, query, place))
+                dweight = head.dropped(dweights[row][column], query, place)
+                dscores[row].append(weight * (dweight - delta[index]))
         return weights, dscores
 
     def add(weights: Weights, sums: list[list[kp.Var]], rows: Rows | None, at: kp.Value) -> None:
