@@ -15,8 +15,8 @@ from kernelry_portable.runtime.interface import Buffer, Launches
 Choice = TypeVar("Choice")
 
 # Each trial may cost a compilation, which a kernel this short never earns back.
-LEAST_SECONDS_TO_TUNE = 1e-3
-MOST_TRIALS = 3
+LEAST_SECONDS_TO_TUNE = 6e-4
+MOST_TRIALS = 4
 CLOSE_ENOUGH = 1.25
 # Long enough for the wait at the end not to count, and short enough to try many variants.
 SECONDS_A_BATCH = 0.004

@@ -108,8 +108,9 @@ def tiled_product(
         for along in kp.range(tile.depth, unroll=True):
             xs = left.factors(slot, row_lane, tile.thread_rows, along)
             ys = right.factors(slot, column_lane, tile.thread_columns, along)
-            for x, line in zip(xs, sums, strict=True):
-                for y, total in zip(ys, line, strict=True):
+            # Going back and forth, each product shares a register with the one before.
+            for number, (x, line) in enumerate(zip(xs, sums, strict=True)):
+                for y, total in list(zip(ys, line, strict=True))[:: (-1) ** number]:
                     total.set(kp.fma(x, y, total))
         for panel, values in zip((left, right), fetched, strict=True):
             panel.stage(1 - slot, values)
