@@ -116,8 +116,10 @@ def test_an_erratum_is_for_one_exact_line_and_not_for_its_id(written):
     assert (recorded.case.erratum, recorded.case.outputs[0].tolist()) == ("", [1, 2])
 
 
-def test_a_file_without_a_case_fails_the_run(written):
-    assert "nothing was tested" in run(written(SQRT | {"kind": "value"})).problem
+@pytest.mark.parametrize("records", [[], [SQRT | {"kind": "value"}]])
+def test_a_file_without_a_case_is_an_error(written, records):
+    with pytest.raises(CaseFileError, match="holds no case"):
+        run(written(*records))
 
 
 @pytest.mark.parametrize(
@@ -166,8 +168,13 @@ def test_a_damaged_case_is_an_error_that_gives_its_line(written, record, message
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(TEXT[:-9].encode(), "line 7, column"), (b"\x89PNG", "UTF-8"), (b"[" * 10**5, "line 1")],
-    ids=["cut short", "binary", "nested without end"],
+    [
+        (TEXT[:-9].encode(), "line 7, column"),
+        (b"\x89PNG", "UTF-8"),
+        (b"[" * 10**5, "line 1"),
+        (json.dumps(EVERY_KIND, indent=1).encode(), "not in a list"),
+    ],
+    ids=["cut short", "binary", "nested without end", "a JSON array"],
 )
 def test_a_damaged_file_is_an_error(tmp_path, content, message):
     (tmp_path / "cases.jsonl").write_bytes(content)

@@ -143,6 +143,9 @@ def test_a_corrected_case_is_announced(shared):
         ("cpu --cases absent.jsonl", "cannot read cases from absent.jsonl"),
         ("cpu --option minimum", "KEY=VALUE"),
         ("cpu --json .", "cannot write"),
+        ("cpu:1", "give cpu --option device=1"),
+        ("cpu --kernel matmul", "BatchMatMul"),
+        ("cpu --kernel Sqrt --case 99", "no case is named '99'; their names are like 0-float32"),
     ],
 )
 def test_a_mistake_is_an_error_of_ours(arguments, message):

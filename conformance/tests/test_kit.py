@@ -75,6 +75,7 @@ def test_a_kernel_is_held_to_the_reference_that_the_kit_is_given():
     assert result(lambda x, alpha: np.maximum(x, alpha * x)).cases == {"native": 3}
     assert result(lambda x, alpha: np.maximum(x, 0)).cases == {"failed": 3}
     assert "making the case raised TypeError" in result(lambda x: x).explanation()
+    assert "must return an array" in result(lambda x, alpha: None).explanation()
 
 
 def test_a_kink_is_left_out_of_the_gradient_check():
@@ -83,9 +84,48 @@ def test_a_kink_is_left_out_of_the_gradient_check():
     assert not run("cpu", "Relu", kit=kit).problem
 
 
-def test_an_unknown_option_of_a_case_is_refused():
-    with pytest.raises(kr.InvalidArgumentError, match="gradients"):
-        Kit().kernel("Sqrt", np.sqrt, gradients=False)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gradients": False}, "unknown case options"),
+        ({"gradient": "x"}, "gradient takes a list"),
+        ({"dtypes": "float32"}, "dtypes takes a list"),
+        ({"returns": np.float32}, "returns takes a list"),
+        ({"dtypes": []}, "would never run"),
+        ({"tolerance": 1e-3}, "relative, absolute"),
+        ({"tolerance": {"float32": 1e-3}}, "relative, absolute"),
+        ({"tolerance": {"flaot32": (0, 0)}}, "flaot32"),
+    ],
+)
+def test_a_slip_in_an_option_of_a_case_is_refused(options, message):
+    with pytest.raises(kr.KernelryError, match=message):
+        Kit().kernel("Sqrt", np.sqrt, **options)
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda cases: cases.using(gradient=["y"]).add(Kit.uniform(3)), "of Sqrt are ['x']"),
+        (lambda cases: cases.add(x=Kit.uniform(3)), "by position"),
+        (lambda cases: cases.add([1.0, 4.0]), "kit.values"),
+        (lambda cases: cases.add(np.ones(2), np.ones(2)), "gives 2 inputs"),
+    ],
+)
+def test_a_case_that_does_not_fit_its_kernel_fails_with_the_cause(slip, message):
+    kit = Kit()
+    slip(kit.kernel("Sqrt", np.sqrt))
+    assert message in run("cpu", "Sqrt", kit=kit).kernels["Sqrt"].explanation()
+
+
+def test_a_shape_given_to_a_draw_as_a_tuple_is_refused():
+    with pytest.raises(kr.InvalidArgumentError, match="one by one"):
+        Kit.normal((3, 5))
+
+
+def test_a_spec_names_a_kernel_and_a_dtype_names_a_tolerance():
+    kit, loose = Kit(), {"dtypes": [kr.float32], "tolerance": {kr.float32: (0.5, 0.25)}}
+    kit.kernel(kr.get_spec("Sqrt"), np.sqrt, **loose).add(kit.uniform(3))
+    assert run("cpu", "Sqrt", kit=kit).kernels["Sqrt"].tolerances == {"float32": (0.5, 0.25)}
 
 
 def test_each_way_of_running_has_its_own_status(bare, registered):
@@ -230,10 +270,15 @@ def test_workers_report_just_what_this_process_does(bare, registered):
     assert results(isolate=True, jobs=2) == results()
 
 
-@pytest.mark.parametrize("settings", [{"kernels": ["Sqr"]}, {"known_failures": ["Sqr"]}])
+@pytest.mark.parametrize("settings", [{"kernels": ["Sqr"]}, {"known_failures": ["sqrt"]}])
 def test_a_misspelt_kernel_is_an_error(settings):
     with pytest.raises(kr.InvalidArgumentError, match="did you mean Sqrt"):
         conform("cpu", **settings)
+
+
+def test_one_name_in_place_of_a_list_is_an_error():
+    with pytest.raises(kr.InvalidArgumentError, match="kernels takes a list"):
+        conform("cpu", kernels="Sqrt")
 
 
 def test_random_calls_get_an_answer_or_a_refusal_on_cpu():

@@ -64,9 +64,10 @@ def _read_file(file: Path) -> Iterator[RecordedCase]:
                 name = str(record.get("id", f"{file.name}:{number}"))
                 yield RecordedCase(name, corrected(_case(record), record))
         except json.JSONDecodeError as error:
+            cure = ", not in a list (`jq -c '.[]'` converts one)" if line.startswith("[") else ""
             raise CaseFileError(
                 f"{file}, line {number}, column {error.colno}: not valid JSON ({error.msg}); "
-                "each line must hold one whole case"
+                f"each line must hold one whole case{cure}"
             ) from None
         except (ValueError, OverflowError, RecursionError, kr.KernelryError) as error:
             raise CaseFileError(f"{file}, line {number}: {error}") from None

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-import kernelry as kr
+from kernelry_conformance.report_files import require_writable
 
 
 def conform(
@@ -52,8 +52,12 @@ def conform(
         ),
     ] = None,
     isolate: Annotated[bool, typer.Option(help="Run the backend in a worker process.")] = True,
-    jobs: Annotated[int, typer.Option(help="The number of worker processes.")] = 1,
-    timeout: Annotated[float, typer.Option(help="Seconds until a case counts as hung.")] = 60.0,
+    jobs: Annotated[
+        int, typer.Option(metavar="N", help="Test N kernels at once, each in a worker.")
+    ] = 1,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="The time after which a case counts as hung.")
+    ] = 60.0,
     json_file: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON.")
     ] = None,
@@ -88,7 +92,7 @@ def conform(
     plan = Plan(settings)
     report = empty_report(plan, backends)
     for file in filter(None, (json_file, html_file)):
-        _require_writable(file)
+        require_writable(file)
     run_with_progress(plan, report)
     typer.echo(summarise(report))
     if json_file:
@@ -97,15 +101,3 @@ def conform(
         html_file.write_text(render_page(report), encoding="utf-8", errors="backslashreplace")
     if not report.passed:
         raise typer.Exit(1)
-
-
-def _require_writable(file: Path) -> None:
-    """Fail now rather than after a long run, and leave any earlier report as it is."""
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        existed = file.exists()
-        file.open("a").close()
-        if not existed:
-            file.unlink()
-    except OSError as error:
-        raise kr.InvalidArgumentError(f"cannot write {file}: {error.strerror}") from None

@@ -76,7 +76,8 @@ def compare(
         raise MismatchError(f"{what} has dtype {actual.dtype}, expected {expected.dtype}")
     if actual.shape != expected.shape:
         raise MismatchError(f"{what} has shape {actual.shape}, expected {expected.shape}")
-    differs = actual != expected
+    with np.errstate(invalid="ignore"):
+        differs = actual != expected
     places = np.flatnonzero(differs if checked is None else differs & checked)
     if not places.size:
         return

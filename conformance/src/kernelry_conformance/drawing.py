@@ -39,10 +39,28 @@ def draw_case(
     inputs = draw_inputs(kernel, recipe, dtype, random)
     if recipe.reference is None:
         return Case(kernel, inputs, recipe.attrs, None)
+    _require_fit(kr.get_spec(kernel), recipe)
     # References meet NaN and overflow on purpose.
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         case = _with_outputs(Case(kernel, inputs, recipe.attrs, None), recipe, recipe.reference)
         return _with_gradients(case, recipe, recipe.reference, random, order)
+
+
+def _require_fit(spec: kr.Spec, recipe: Recipe) -> None:
+    """Name the slips that would otherwise look like the backend's, or would drop a check."""
+    names = [each.name for each in spec.inputs]
+    if by_name := [name for name in names if name in recipe.attrs]:
+        raise kr.InvalidArgumentError(f"give the input {by_name[0]} by position, not by name")
+    for each, given in zip(spec.inputs, recipe.inputs, strict=False):
+        if isinstance(given, list) and not each.is_list:
+            raise kr.InvalidArgumentError(
+                f"the input {each.name} is one tensor, not a list; give kit.values(numbers)"
+            )
+    wanted = recipe.options.get("gradient", True)
+    if not isinstance(wanted, bool) and not set(wanted) <= set(names):
+        raise kr.InvalidArgumentError(
+            f"gradient names {list(wanted)}, but the inputs of {spec.name} are {names}"
+        )
 
 
 def _evaluate(reference: Reference, inputs: Inputs[Array], attrs: Mapping[str, Any]) -> list[Array]:
@@ -52,6 +70,8 @@ def _evaluate(reference: Reference, inputs: Inputs[Array], attrs: Mapping[str, A
 
 def _with_outputs(case: Case, recipe: Recipe, reference: Reference) -> Case:
     results = _evaluate(reference, case.inputs, case.attrs)
+    if any(result.dtype == object for result in results):
+        raise kr.InvalidArgumentError("the reference must return an array, or a tuple of them")
     given = [array.dtype for array in case.inputs.leaves().values()]
     stated = recipe.options.get("returns") or [None] * len(results)
     outputs = [

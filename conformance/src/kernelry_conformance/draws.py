@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+import kernelry as kr
 from kernelry.dtypes import kind_of
 
 Array = NDArray[Any]
@@ -44,6 +45,7 @@ class Draw:
 
 def normal(*shape: int, scale: float = 1.0) -> Draw:
     """Values of both signs around zero; small whole numbers in an integer dtype."""
+    _require_sizes(shape)
 
     def make(random: np.random.Generator, dtype: DType) -> ArrayLike:
         kind = kind_of(dtype)
@@ -58,11 +60,13 @@ def normal(*shape: int, scale: float = 1.0) -> Draw:
 
 def uniform(*shape: int, low: float = 0.0, high: float = 1.0) -> Draw:
     """Values from `low` up to `high`."""
+    _require_sizes(shape)
     return Draw(lambda random, _: random.uniform(low, high, shape))
 
 
 def distinct(*shape: int) -> Draw:
     """Shuffled values with no ties, as far as the dtype has room, and no zero among floats."""
+    _require_sizes(shape)
 
     def make(random: np.random.Generator, dtype: DType) -> ArrayLike:
         size = int(np.prod(shape))
@@ -77,6 +81,7 @@ def distinct(*shape: int) -> Draw:
 
 def indices(*shape: int, below: int, low: int = 0) -> Draw:
     """int32 values from `low` up to but not including `below`."""
+    _require_sizes(shape)
     return Draw(lambda random, _: random.integers(low, below, shape), np.dtype(np.int32))
 
 
@@ -91,12 +96,20 @@ def extremes(*shape: int) -> Draw:
     Floats get NaN, the infinities and both zeros. Integers get their limits, and numbers that
     float32 cannot hold.
     """
+    _require_sizes(shape)
 
     def make(random: np.random.Generator, dtype: DType) -> ArrayLike:
         awkward = _awkward_values(dtype)
         return random.choice(awkward, shape) if shape else awkward
 
     return Draw(make)
+
+
+def _require_sizes(shape: Shape) -> None:
+    if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
+        raise kr.InvalidArgumentError(
+            f"a draw takes its sizes one by one, as in kit.normal(3, 5), not {list(shape)}"
+        )
 
 
 def _awkward_values(dtype: DType) -> Array:

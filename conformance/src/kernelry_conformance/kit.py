@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict, Unpack
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 import kernelry as kr
+from kernelry.dtypes import as_dtype, dtype_name
 from kernelry_conformance import comparison, draws
 
 Reference = Callable[..., Any]
@@ -76,12 +78,31 @@ class Cases:
 
     def using(self, **options: Unpack[Options]) -> Cases:
         """A way to add cases of the same kernel with other options."""
-        if unknown := set(options) - set(Options.__annotations__):
-            raise kr.InvalidArgumentError(
-                f"unknown case options {sorted(unknown)}; "
-                f"expected some of {list(Options.__annotations__)}"
-            )
-        return Cases(self._recipes, self._reference, self._options | options)
+        return Cases(self._recipes, self._reference, self._options | _checked(options))
+
+
+def _checked(options: Options) -> Options:
+    """The options, with tolerances by dtype name. A slip in one must not drop a check unseen."""
+    if unknown := set(options) - set(Options.__annotations__):
+        raise kr.InvalidArgumentError(
+            f"unknown case options {sorted(unknown)}; "
+            f"expected some of {list(Options.__annotations__)}"
+        )
+    for name in ("dtypes", "gradient", "returns"):
+        if isinstance(value := options.get(name), str | type | np.dtype):
+            raise kr.InvalidArgumentError(f"{name} takes a list, such as [{value!r}]")
+    if "dtypes" in options and not options["dtypes"]:
+        raise kr.InvalidArgumentError("dtypes is empty, so the cases would never run")
+    if "tolerance" not in options:
+        return options
+    given = options["tolerance"]
+    if not isinstance(given, Mapping) or any(np.shape(pair) != (2,) for pair in given.values()):
+        raise kr.InvalidArgumentError(
+            f'tolerance is {given!r}; expected {{"float32": (relative, absolute)}} or kit.EXACT'
+        )
+    # bfloat16 has defaults here even when no plugin has added it.
+    names = [key if key in comparison.VALUES else dtype_name(as_dtype(key)) for key in given]
+    return options | {"tolerance": dict(zip(names, given.values(), strict=True))}
 
 
 @dataclass
@@ -114,7 +135,9 @@ class Kit:
     values = staticmethod(draws.values)
     extremes = staticmethod(draws.extremes)
 
-    def kernel(self, name: str, reference: Reference, **options: Unpack[Options]) -> Cases:
+    def kernel(
+        self, name: str | kr.Spec, reference: Reference, **options: Unpack[Options]
+    ) -> Cases:
         """Start adding cases that hold the kernel `name` to `reference`.
 
         The reference gets a case's inputs in order as NumPy arrays, with floats widened to
@@ -122,7 +145,8 @@ class Kit:
         result stands for the inputs' float dtype, and an int64 result for int32, unless an
         input is int64. Gradients are checked against finite differences of the reference.
         """
-        return Cases(self.recipes.setdefault(name, []), reference, {}).using(**options)
+        recipes = self.recipes.setdefault(name if isinstance(name, str) else name.name, [])
+        return Cases(recipes, reference, {}).using(**options)
 
 
 def installed_kit() -> Kit:

@@ -16,7 +16,7 @@ import kernelry as kr
 from kernelry.dtypes import as_dtype, dtype_name
 from kernelry_conformance.backend_checks import CHECKS
 from kernelry_conformance.case import Case
-from kernelry_conformance.case_files import read_cases
+from kernelry_conformance.case_files import CaseFileError, read_cases
 from kernelry_conformance.drawing import draw_case
 from kernelry_conformance.draws import DType
 from kernelry_conformance.fuzzing import fuzz_case
@@ -62,6 +62,12 @@ class Plan:
             raise kr.InvalidArgumentError(
                 f"the kit has no cases for {', '.join(self.without_cases)}; "
                 "add some in the plugin's kernelry_conformance(kit) hook"
+            )
+        if settings.case is not None and not self.names:
+            examples = [each.name for name in names for each in available.get(name, [])][:3]
+            raise kr.InvalidArgumentError(
+                f"no case is named {settings.case!r}; their names are like {', '.join(examples)}, "
+                "and a failure prints the whole command that repeats it"
             )
 
     @property
@@ -119,12 +125,16 @@ def _recorded(path: Path | str) -> dict[str, list[Planned]]:
     kernels: dict[str, list[Planned]] = {}
     for name, case in read_cases(Path(path)):
         kernels.setdefault(case.kernel, []).append(Planned(name, partial(copy, case)))
+    if not kernels:
+        raise CaseFileError(f'{path} holds no case: it is empty, or every line has a "kind"')
     return kernels
 
 
 def _require_known(names: Iterable[str], kernels: list[str]) -> None:
     for name in names:
         if name not in kernels and name not in CHECKS:
-            close = " or ".join(difflib.get_close_matches(name, {*kernels, *CHECKS}))
+            known = {each.lower(): each for each in (*kernels, *CHECKS)}
+            matches = difflib.get_close_matches(name.lower(), known)
+            close = " or ".join(known[match] for match in matches)
             hint = f"did you mean {close}?" if close else "`kernelry kernels` lists them"
             raise kr.InvalidArgumentError(f"no kernel is named {name!r}; {hint}")

@@ -52,9 +52,14 @@ def empty_report(plan: Plan, backends: Sequence[str]) -> Report:
     """The report of a run that has yet to reach any of its backends."""
     registered = [config.name for config in kr.backends()]
     if unknown := [name for name in backends if name not in registered]:
+        name, colon, device = str(unknown[0]).partition(":")
+        hint = (
+            f"To test that device, give {name} --option device={device}"
+            if colon and name in registered
+            else "`kernelry doctor` shows the plugins that were found"
+        )
         raise kr.RegistryError(
-            f"no backend is named {unknown[0]!r}; registered: {', '.join(registered)}. "
-            "`kernelry doctor` shows the plugins that were found"
+            f"no backend is named {unknown[0]!r}; registered: {', '.join(registered)}. {hint}"
         )
     results = {name: BackendResult(name, error=_INTERRUPTED) for name in backends}
     settings = plan.settings
@@ -106,7 +111,8 @@ class Runner:
                     self._device = device = worker.call("device")
                 self.result.device = device.name
             except kr.KernelryError as error:
-                self.result.error = f"the backend does not start: {error}"
+                said = "did not start" in str(error)
+                self.result.error = str(error) if said else f"the backend does not start: {error}"
         return not self.result.error
 
     def run_all(self, progress: Progress | None = None) -> None:

@@ -49,6 +49,9 @@ class Settings:
         for name, least in (("seed", 0), ("fuzz", 0), ("jobs", 1), ("timeout", 0.1)):
             if not (value := getattr(self, name)) >= least:
                 raise kr.InvalidArgumentError(f"{name} must be at least {least}, not {value}")
+        for name in ("kernels", "known_failures"):
+            if isinstance(value := getattr(self, name), str):
+                raise kr.InvalidArgumentError(f"{name} takes a list, such as [{value!r}]")
         if self.fuzz and self.cases is not None:
             raise kr.InvalidArgumentError("fuzz mutates the kit's own cases; leave out --cases")
 

@@ -148,6 +148,8 @@ def serve() -> None:
                 method, arguments = request
                 value = getattr(session, method)(*arguments)
             answer = True, value
+        except kr.KernelryError as error:
+            answer = False, str(error)
         except Exception as error:
             answer = False, f"{type(error).__name__}: {error}"
         pickle.dump(answer, answers)

@@ -11,23 +11,34 @@ import typer
 import kernelry as kr
 from kernelry_conformance.bench.suite import Row, Suite
 from kernelry_conformance.bench.timing import Measurement, measure
+from kernelry_conformance.report_files import require_writable
 
 FORMAT_VERSION = 1
 
 
 def bench(
     backend: Annotated[
-        list[str] | None, typer.Option(help="Time this backend; repeatable.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Time only this backend. May be repeated."),
     ] = None,
-    row: Annotated[list[str] | None, typer.Option(help="Rows whose name contains this.")] = None,
-    without: Annotated[list[str] | None, typer.Option(help="Leave out this peer.")] = None,
-    option: Annotated[list[str] | None, typer.Option(help="KEY=VALUE for plugins' rows.")] = None,
+    row: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="Only rows whose name has this. May be repeated."),
+    ] = None,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PEER", help="Leave out a peer, such as tinygrad. May be repeated."),
+    ] = None,
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="For a plugin's rows, such as models=FOLDER."),
+    ] = None,
     small: Annotated[
         bool | None,
         typer.Option("--small/--full", help="Shrink the work. The default without a real GPU."),
     ] = None,
     json_file: Annotated[
-        Path | None, typer.Option("--json", help="Write the results here.")
+        Path | None, typer.Option("--json", metavar="FILE", help="Write the results as JSON.")
     ] = None,
 ) -> None:
     """Time each backend beside PyTorch and tinygrad, checking every result first."""
@@ -47,6 +58,11 @@ def bench(
     if not rows:
         names = "".join(f"\n  {each.name}" for each in suite.rows)
         raise kr.InvalidArgumentError(f"no row matches these names and backends; there are:{names}")
+    peers = sorted({name for each in suite.rows for name in each.peers})
+    if unknown := [name for name in without or [] if name not in peers]:
+        typer.echo(f"no row has the peer {unknown[0]!r}; there are: {', '.join(peers)}", err=True)
+    if json_file is not None:
+        require_writable(json_file)
     report: dict[str, Any] = {
         "version": FORMAT_VERSION,
         "system": platform.platform(),
