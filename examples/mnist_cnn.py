@@ -75,8 +75,11 @@ def main(arguments: list[str] | None = None) -> float:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
 
-    with np.load(options.data) as data:
-        images, labels = data["images"][..., None].astype(np.float32) / 255, data["labels"]
+    try:
+        with np.load(options.data) as data:
+            images, labels = data["images"][..., None].astype(np.float32) / 255, data["labels"]
+    except (OSError, KeyError, ValueError) as error:
+        parser.error(f"cannot read images and labels from {options.data}: {error}")
     order = np.random.default_rng(options.seed).permutation(len(images))
     held_out, training = np.split(order, [len(images) // 5])
 

@@ -1,15 +1,27 @@
-"""The examples in the manual and in docstrings run. Each page or package gets a process of its own,
-since examples register kernels and select backends."""
+"""The examples in the manual and in docstrings run, and the commands and names that it gives exist.
 
+Each page or package gets a process of its own, since examples register kernels and select backends.
+"""
+
+import json
 import re
+import shlex
 import subprocess
 import sys
+import tomllib
+from importlib import import_module
 from pathlib import Path
 
 import pytest
+import typer.main
+from typer.testing import CliRunner
+
+from kernelry.cli import make_app
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+READMES = [*ROOT.glob("examples/*/README.md")]
+MODULES = {"kr": "kernelry", "kp": "kernelry_portable", "kg": "kernelry_graph", "nn": "kernelry_nn"}
 PACKAGES = sorted(
     file.parent for pattern in ("*", "plugins/*") for file in ROOT.glob(f"{pattern}/src/*/py.typed")
 )
@@ -35,6 +47,22 @@ def script_of(page):
             lines += [""] * (text.count("\n", 0, block.start(3)) - len(lines))
             lines += [line.removeprefix(block[1]) for line in block[3].splitlines()]
     return "\n".join(lines)
+
+
+def blocks_of(page, language):
+    return [block[3] for block in FENCE.finditer(page.read_text("utf-8")) if block[2] == language]
+
+
+def code_spans_of(page):
+    return re.findall(r"`([^`]+)`", FENCE.sub("", page.read_text("utf-8")))
+
+
+def subcommand(words):
+    """The command that the words after `kernelry` choose, and the words that are left for it."""
+    command = typer.main.get_command(make_app())
+    while words and hasattr(command, "commands") and not words[0].startswith("-"):
+        command, words = command.commands[words[0]], words[1:]
+    return command, words
 
 
 def modules_with_examples(package):
@@ -76,9 +104,48 @@ def test_the_docstring_examples_of_a_package_give_what_they_show(package, tmp_pa
     run_python("-c", RUN_DOCSTRINGS, *modules_with_examples(package), folder=tmp_path)
 
 
+def test_each_command_in_a_shell_block_is_accepted_as_it_is_typed():
+    """Run as they stand they would take hours, so each command's own tests run it on less."""
+    blocks = [block for page in [*PAGES, *READMES] for block in blocks_of(page, "sh")]
+    lines = re.findall(r"^kernelry (.*)", "".join(blocks), re.MULTILINE)
+    assert len(lines) > 15
+    for line in lines:
+        command, arguments = subcommand(shlex.split(line, comments=True))
+        command.make_context(line, arguments)
+
+
+def test_each_command_and_option_in_the_prose_exists():
+    spans = [span for page in PAGES for span in code_spans_of(page) if span.startswith("kernelry ")]
+    assert len(spans) > 15
+    for span in spans:
+        command, _ = subcommand(span.split()[1:])
+        known = {name for each in command.params for name in (*each.opts, *each.secondary_opts)}
+        assert set(re.findall(r"--[\w-]+", span)) <= known, span
+
+
+def test_each_name_in_the_prose_exists():
+    spans = " ".join(span for page in PAGES for span in code_spans_of(page))
+    names = set(re.findall(rf"(?<![\w.])({'|'.join(MODULES)})\.(\w+)", spans))
+    assert len(names) > 100
+    assert [name for alias, name in names if not hasattr(import_module(MODULES[alias]), name)] == []
+
+
+def test_the_recorded_case_of_the_manual_passes(tmp_path):
+    (case,) = blocks_of(ROOT / "docs/conformance.md", "json")
+    (tmp_path / "case.jsonl").write_text(case)
+    arguments = ["conform", "cpu", "--no-isolate", "--cases", str(tmp_path)]
+    assert "PASS cpu (kernels: 1, cases: 1)" in CliRunner().invoke(make_app(), arguments).output
+
+
+@pytest.mark.parametrize(("language", "read"), [("json", json.loads), ("toml", tomllib.loads)])
+def test_the_data_in_the_manual_is_well_formed(language, read):
+    contents = [read(block) for page in PAGES for block in blocks_of(page, language)]
+    assert contents and all(contents)
+
+
 def test_links_between_pages_lead_somewhere():
     broken = []
-    for page in [*PAGES, *ROOT.glob("examples/*/README.md")]:
+    for page in [*PAGES, *READMES]:
         prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text("utf-8")))
         for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", prose):
             target = page.parent / path if path else page
