@@ -290,3 +290,38 @@ def test_a_cell_that_declares_a_kernel_can_run_twice_and_reset_forgets_it(cpu):
         assert float(kr.run_kernel("Scale", [1.0])) == factor
     kr.reset()
     assert kr.get_kernel("Scale", "cpu") is None
+
+
+def test_a_kernel_with_the_wrong_parameters_is_shown_the_right_ones():
+    kr.register_kernel("Sqrt", "cpu", lambda x: x, override=True)
+    with pytest.raises(kr.RegistryError, match=r"kernel for Sqrt is called as <lambda>\(call, x\)"):
+        root("cpu")
+
+
+def test_a_composite_with_the_wrong_parameters_is_shown_the_right_ones(cpu):
+    @kr.spec
+    def Twice(x: kr.Meta) -> kr.Meta:
+        return x
+
+    kr.register_composite("Twice", lambda x: x + x)
+    with pytest.raises(kr.RegistryError, match=r"composite of Twice .*\(call, x\)"):
+        kr.run_kernel("Twice", [1.0])
+
+
+@pytest.mark.parametrize(
+    ("gradient", "cause"),
+    [
+        (lambda call, x: {}, r"called as <lambda>\(call, x, output\)"),
+        (lambda call, x, output: {"x": output}, "gave a tensor for 'x'; give a function of dy"),
+    ],
+)
+def test_a_gradient_of_the_wrong_form_is_shown_the_right_one(cpu, gradient, cause):
+    kr.register_gradient("Sqrt", gradient, override=True)
+    with pytest.raises(kr.KernelryError, match=cause):
+        kr.grad(kr.sqrt)(kr.asarray(4.0))
+
+
+def test_a_misspelt_parent_is_named_when_a_kernel_is_missing():
+    kr.register_backend("mine", CpuBackend, inherits=["cpuu"])
+    with kr.fallback("error"), pytest.raises(kr.MissingKernelError, match="inherits 'cpuu', which"):
+        root("mine")

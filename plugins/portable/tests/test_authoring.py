@@ -81,12 +81,17 @@ def numpy_function(i, x):
     return np.exp(x[i])  # here
 
 
+def array_function(i, x):
+    return kr.sqrt(x[i])  # here
+
+
 def index_from_the_end(i, x):
     return x[-1]  # here
 
 
 MISTAKES = {
     numpy_function: "use the kp functions",
+    array_function: "use the kp functions",
     index_from_the_end: "negative index",
     attribute_by_position: "attributes come after",
     python_if: "cannot branch",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kernelry.call import KernelCall
+from kernelry.engine.signatures import misfit
 from kernelry.engine.tape import Pull, Source, Tape, give_tokens, missing_pull, recomputing_pull
 from kernelry.engine.tensor import Tensor
 from kernelry.errors import GradientError
@@ -27,7 +28,13 @@ def record_call(
             tape.add(call.kernel, outputs, [_composite_pull(call, inputs, wanted)])
         return
     saved = [output._alias() for output in outputs]
-    closures = grad_func(call, *call.group(inputs), tuple(saved) if call.several else saved[0])
+    try:
+        closures = grad_func(call, *call.group(inputs), tuple(saved) if call.several else saved[0])
+    except TypeError:
+        parameters = ["call", *call.inputs, "output"]
+        if error := misfit(grad_func, f"the gradient of {call.kernel}", parameters):
+            raise error from None
+        raise
     pulls = _pulls_of(call, closures, dict(zip(call.inputs, call.group(sources), strict=True)))
     for tape in tapes:
         tape.add(call.kernel, outputs, pulls)
@@ -69,6 +76,11 @@ def _pulls_of(call: KernelCall, closures: Any, sources: dict[str, Any]) -> list[
         given = [unanswered.pop(name) for name in names]
         if closure is None or given == [None]:
             continue
+        if isinstance(closure, Tensor):
+            raise GradientError(
+                f"the gradient of {call.kernel} gave a tensor for {key!r}; give a function of dy, "
+                "such as lambda dy: dy * output"
+            )
         if isinstance(key, tuple):
             pulls.append(joint(closure, given))
         elif not isinstance(given[0], list):

@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from kernelry.call import InputMeta, KernelCall, KernelFunc
 from kernelry.dtypes import dtype_name, float32, int32, kind_of
 from kernelry.engine.device import Device, open_device, started
 from kernelry.engine.recorder import Recorder
+from kernelry.engine.signatures import misfit
 from kernelry.entries import BackendConfig, KernelConfig, stated
 from kernelry.errors import BackendError, Declined, RecordingError
 from kernelry.loader import loaded_registry
@@ -86,6 +88,9 @@ def advice(plan: Plan) -> str:
         ]
         others = [each for each in others if each.name != here]
         lines.insert(0, f"{here!r} has no kernel {name}{' that it can use' * bool(candidates)}")
+        for parent in registry.backend(here).inherits:
+            if not (registry.find_backend(parent) or registry.kernels_for_backend(parent)):
+                lines.append(f"it inherits {parent!r}, which is no backend and has no kernels")
         own, listed = plan.device.backend.buffer_kind, ", ".join(each.name for each in others)
         alike = [each for each in others if _buffer_kind(each) in (None, own)]
         if others and not alike and registry.backend(here).inherits:
@@ -166,12 +171,18 @@ def _buffer_kind(config: BackendConfig) -> object:
 def _bind(call: KernelCall, kernel_func: KernelFunc) -> Callable[..., Any]:
     if call.outputs and all(0 in meta.shape and -1 not in meta.shape for meta in call.outputs):
         return lambda *_: _empty_outputs(call)
+    if error := misfit(kernel_func, f"the kernel for {call.kernel}", ["call", *call.inputs]):
+        return functools.partial(_raise, error)
     bound: Callable[..., Any] = call.backend.bind(kernel_func, call)
     if all(isinstance(given, tuple) for given in call.inputs.values()):
         return bound
     if [type(given) for given in call.inputs.values()] == [list]:
         return lambda *buffers: bound(list(buffers))
     return lambda *buffers: bound(*call.group(buffers))
+
+
+def _raise(error: Exception, *_: Any) -> NoReturn:
+    raise error
 
 
 def _empty_outputs(call: KernelCall) -> Any:
@@ -184,6 +195,8 @@ def _try_composite(plan: Plan) -> bool:
     composite, key = registry.get_composite(call.kernel), f"{plan.device.label} {call} {call.attrs}"
     if composite is None or key in in_progress:
         return False
+    if error := misfit(composite, f"the composite of {call.kernel}", ["call", *call.inputs]):
+        raise error
     recorder = Recorder(None)
     token = _composites_in_progress.set((*in_progress, key))
     try:

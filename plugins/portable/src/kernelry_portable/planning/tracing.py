@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dis
 import inspect
+import os
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import kernelry as kr
 from kernelry_portable.language.builder import Builder, KernelSourceError, mistake
 from kernelry_portable.language.groups import Group, launch_id
 from kernelry_portable.language.ir import LANES, Program
@@ -16,6 +18,8 @@ from kernelry_portable.language.marks import dynamic
 from kernelry_portable.language.values import Value, value
 from kernelry_portable.planning.access import Access
 from kernelry_portable.planning.passes import Array, Pass, Slot, Target, map_arguments
+
+_CORE_FOLDER = kr.__path__[0] + os.sep
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,15 @@ def call_body(body: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> 
     """Call an author's function, and blame its definition if the parameters do not fit."""
     try:
         return body(*arguments, **keywords)
+    except kr.DTypeError as error:
+        if "<traced " not in str(error):
+            raise
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = next(each for each in frames[::-1] if not each.filename.startswith(_CORE_FOLDER))
+        raise mistake(
+            "kr's functions take tensors, not traced values; use the kp functions, such as kp.exp",
+            f"{frame.filename}:{frame.lineno}",
+        ) from None
     except TypeError as error:
         if "__array_ufunc__" in str(error):
             frame = traceback.extract_tb(error.__traceback__)[-1]
