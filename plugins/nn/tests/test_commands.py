@@ -67,6 +67,11 @@ def test_a_refused_text_leaves_no_folder_behind(command, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_vocabulary_without_bpe_is_refused(command, text_file, tmp_path):
+    with pytest.raises(kr.InvalidArgumentError, match="add --tokenizer bpe"):
+        command("train", text_file, "--out", tmp_path / "run", "--vocabulary", 300)
+
+
 def test_a_run_that_diverges_stops_and_says_so(command, text_file, tmp_path):
     with pytest.raises(kr.KernelryError, match="diverged"):
         command("train", text_file, "--out", tmp_path, "--learning-rate", 3e38)

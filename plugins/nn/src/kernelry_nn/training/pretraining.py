@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelry_nn.gpt import GPT
+from kernelry_nn.kernels.checks import require
 from kernelry_nn.storage.checkpoint import Checkpoint, LanguageModel
 from kernelry_nn.text.corpus import Corpus, TextFiles, fingerprint_of
 from kernelry_nn.training.run import Run, changed_settings, check_fingerprint, resumed_settings
@@ -17,6 +18,10 @@ _DEFAULTS = {"preset": "small", "tokenizer": "char", "vocabulary": 2048, "positi
 def start(out: Path, text: TextFiles, options: Mapping[str, Any]) -> Run:
     """A new run, with the options that the user gave."""
     chosen: dict[str, Any] = {**_DEFAULTS, **options}
+    require(
+        "vocabulary" not in options or chosen["tokenizer"] == "bpe",
+        "--vocabulary sets the number of BPE tokens; add --tokenizer bpe, or leave it out",
+    )
     preset = PRESETS[chosen["preset"]]
     settings = changed_settings(preset.settings, chosen)
     tokenizer = text.fit_tokenizer(chosen["tokenizer"], chosen["vocabulary"])
