@@ -6,12 +6,14 @@ Each page or package gets a process of its own, since examples register kernels 
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 import typer.main
 from typer.testing import CliRunner
@@ -104,8 +106,39 @@ def test_the_docstring_examples_of_a_package_give_what_they_show(package, tmp_pa
     run_python("-c", RUN_DOCSTRINGS, *modules_with_examples(package), folder=tmp_path)
 
 
+def shortened(words):
+    """A command of the manual, with options added that make it take seconds and not hours."""
+    return words + {
+        "conform": ["--quick", "--jobs", "1", *["--kernel", "Sqrt"] * ("--kernel" not in words)],
+        "demo": ["--steps", "2", "--backend", "cpu"],
+        "train": ["--steps", "2"],
+        "finetune": ["--steps", "2"],
+        "bench": ["--backend", "cpu"],
+    }.get(words[0], [])
+
+
+@pytest.mark.parametrize("name", ["conformance.md", "models.md", "training.md"])
+def test_the_commands_of_a_page_run(name, tmp_path, need_backend):
+    """The pages whose commands install a package are followed in .ci/examples."""
+    page = ROOT / "docs" / name
+    if name == "conformance.md":
+        for backend in ("opencl", "webgl"):
+            need_backend(backend)
+    elif name == "models.md":
+        run_python("-c", script_of(page), folder=tmp_path)
+        np.save(tmp_path / "x.npy", np.ones((1, 2), np.float32))
+        (tmp_path / "FOLDER").mkdir()
+        shutil.copy(tmp_path / "model.pb", tmp_path / "FOLDER")
+    else:
+        (tmp_path / "book.txt").write_text("Once upon a time. What is a GPU?\n" * 100)
+        (tmp_path / "chats.jsonl").write_text(blocks_of(page, "json")[0] * 20)
+    for line in re.findall(r"^kernelry (.*)", "".join(blocks_of(page, "sh")), re.MULTILINE):
+        # The model that the page has just trained stands in for one from the hub.
+        words = shlex.split(line.replace("distilbert/distilgpt2", "runs/book"), comments=True)
+        run_python("-m", "kernelry", *shortened(words), folder=tmp_path)
+
+
 def test_each_command_in_a_shell_block_is_accepted_as_it_is_typed():
-    """Run as they stand they would take hours, so each command's own tests run it on less."""
     blocks = [block for page in [*PAGES, *READMES] for block in blocks_of(page, "sh")]
     lines = re.findall(r"^kernelry (.*)", "".join(blocks), re.MULTILINE)
     assert len(lines) > 15
