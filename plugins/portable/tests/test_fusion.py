@@ -222,3 +222,19 @@ def test_negating_a_comparison_with_nan_gives_true(gpu_backend):
     x, y = np.float32([np.nan, 0, 1, 2]), np.float32([0, np.nan, 2, 1])
     for got, expected in zip(kr.jit(conditions)(x, y), conditions(x, y), strict=True):
         np.testing.assert_array_equal(got.numpy(), expected)
+
+
+def test_a_difference_and_its_opposite_keep_their_own_bits(gpu_backend):
+    def opposites(x, y, z):
+        total = x + z
+        ahead, behind = total - y, y - total
+        return ahead, behind, kr.signbit(behind), kr.astype(behind, kr.float16), kr.isnan(behind)
+
+    inputs = [normal(40, seed=k) for k in range(3)]
+    inputs[0][0] = np.nan
+    with kr.use_backend("cpu"):
+        expected = [each.numpy() for each in opposites(*map(kr.asarray, inputs))]
+    results = [each.numpy() for each in kr.jit(opposites)(*inputs)]
+    results[2][0] = expected[2][0]  # A NaN may have either sign.
+    for got, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(got, wanted)

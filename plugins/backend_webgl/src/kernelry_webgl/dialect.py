@@ -16,7 +16,7 @@ _GLSL = kp.C99.extended(
         "remainder.int32": "int(uint({0}) % uint({1}))",
         "cast": "{type}({0})",
         "bitcast": "{type}({0})",
-        "bitcast.float32": "{type}(floatBitsToUint({0}))",
+        "bitcast.float32": "{type}(float_bits({0}))",
         "bitcast_to_float": "uintBitsToFloat(uint({0}))",
         "fabs": "abs({0})",
         "rint": "roundEven({0})",
@@ -25,6 +25,16 @@ _GLSL = kp.C99.extended(
         **kp.calls("min", "max", arity=2),
     },
 )
+
+
+def _float_bits(is_never: str, *keys: str) -> dict[str, str]:
+    """Return the helper that reads a float's bits, for the templates of these keys.
+
+    Where NVIDIA's driver 580 sees that a value is another's negative, as with `a - b` and `b - a`,
+    it negates the other's bits as an integer. A choice that it cannot decide keeps them apart.
+    """
+    text = f"uint float_bits(float x) {{ return floatBitsToUint({is_never} ? 0.0 : x); }}\n"
+    return dict.fromkeys(("bitcast.float32", *keys), text)
 
 
 def _parameters(listing: kp.Listing) -> list[str]:
@@ -48,7 +58,7 @@ def fragment_dialect(texture_width: int) -> kp.Dialect:
             *(f"uniform highp usampler2D {a.name};" for a in listing.buffers if not a.is_written),
             *(f"layout(location = {k}) out highp uint {name};" for k, name in enumerate(outputs)),
             *_parameters(listing),
-            "void main() {",
+            f"{listing.helpers}void main() {{",
             f"  int index = int(gl_FragCoord.y) * {texture_width} + int(gl_FragCoord.x);",
             f"  if (index >= {listing.bound}) discard;",
         ]
@@ -58,9 +68,10 @@ def fragment_dialect(texture_width: int) -> kp.Dialect:
         "load": f"{{type}}({fetch})",
         "load.float32": f"uintBitsToFloat({fetch})",
         "store": "{memory} = uint({0});",
-        "store.float32": "{memory} = floatBitsToUint({0});",
+        "store.float32": "{memory} = float_bits({0});",
     }
-    return _GLSL.extended("webgl", frame=frame, templates=templates)
+    helpers = _float_bits("gl_FragCoord.w < 0.5", "store.float32")
+    return _GLSL.extended("webgl", frame=frame, templates=templates, helpers=helpers)
 
 
 def _element_type(array: kp.Declaration) -> str:
@@ -110,7 +121,7 @@ COMPUTE = _GLSL.extended(
         # whatever the barriers. This adds a zero that its compiler cannot see through.
         "constant_shared_index": "{0} + int(gl_WorkGroupID.z)",
         "load.atomic.float32": "uintBitsToFloat({memory}[{index}])",
-        "store.atomic.float32": "{memory}[{index}] = floatBitsToUint({0});",
+        "store.atomic.float32": "{memory}[{index}] = float_bits({0});",
         "atomic_add": "{type} {name} = atomicAdd({memory}[{index}], {0});",
         "atomic_max": "{type} {name} = atomicMax({memory}[{index}], {0});",
         "atomic_min": "{type} {name} = atomicMin({memory}[{index}], {0});",
@@ -123,10 +134,11 @@ COMPUTE = _GLSL.extended(
         "barrier": "groupMemoryBarrier(); barrier();",
     },
     helpers={
+        **_float_bits("gl_WorkGroupID.z != 0u", "store.atomic.float32"),
         "multiply_high": (
             "uint multiply_high(uint a, uint b) {"
             " uint high, low; umulExtended(a, b, high, low); return high; }\n"
-        )
+        ),
     },
 )
 
