@@ -211,7 +211,8 @@ def test_the_evaluator_agrees_with_numpy(launch, checked):
 
 
 def test_every_dialect_agrees_with_numpy(gpu_backend, launch):
-    for seed in range(ROUNDS):
+    # Program 80 rounds a NaN that is known when compiling, which PoCL has got wrong.
+    for seed in {*range(ROUNDS), 80}:
         check_program(launch, seed)
 
 

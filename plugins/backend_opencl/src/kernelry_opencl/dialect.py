@@ -16,7 +16,8 @@ _ATOMIC = "{{type}} {{name}} = {}((volatile __{{space}} {{type}} *){{memory}} + 
 
 # The built-in functions have error bounds in the standard and handle every edge case.
 _TEMPLATES = {
-    "literal.bits": "as_float({0})",
+    # PoCL's math library gives garbage for a NaN that is known when compiling. The offset is 0.
+    "literal.bits": "as_float({0} + (uint)get_global_offset(0))",
     "bitcast": "as_{type}({0})",
     "bitcast.float32": None,
     "bitcast_to_float": "as_float({0})",
@@ -73,6 +74,7 @@ float add_float(__global float *place, float amount) {
 
 # NVIDIA's compiler takes inline PTX, which reaches instructions that OpenCL C has no name for.
 _NVIDIA_TEMPLATES = {
+    "literal.bits": "as_float({0})",
     **kp.calls("shuffle_xor", arity=2),
     # The native_ functions spend several instructions on denormal numbers.
     **kp.calls("fast_exp", "fast_reciprocal"),
