@@ -168,11 +168,6 @@ class GLBackend(kp.ShaderBackend):
             self.read_now(buffer, data)
         self._batch_size = _FIRST_BATCH
 
-    def destroy_buffers(self, buffers: list[kp.Buffer]) -> None:
-        with self.current("free buffers"):
-            for buffer in buffers:
-                buffer.handle.release()
-
     def devices(self) -> Sequence[str]:
         found = list_devices(self.gl_version, until_discrete=False)
         return [device.name for device in found.values()]

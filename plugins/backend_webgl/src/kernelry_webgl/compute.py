@@ -74,6 +74,11 @@ class OpenGLBackend(GLBackend):
             self.check_allocation(handle)
         return kp.Buffer(handle, capacity, min(capacity, self.limits.binding_bytes))
 
+    def destroy_buffers(self, buffers: list[kp.Buffer]) -> None:
+        with self.current("free buffers"):
+            for buffer in buffers:
+                buffer.handle.release()
+
     def write_now(self, buffer: kp.Buffer, data: Words) -> None:
         # NVIDIA's driver lets a direct write overtake shaders that still use the buffer, whatever
         # the barriers. A copy waits its turn.

@@ -1,7 +1,8 @@
 """The `webgl` backend: GLSL ES 3.00 fragment shaders over textures, as WebGL 2 has them."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import moderngl
@@ -12,6 +13,7 @@ import kernelry_portable as kp
 from kernelry_webgl.base import GLBackend, Words
 
 _MINIMUM_TEXTURE_SIDE = 2048
+_LARGEST_BUFFER = 2 << 30
 _SCRATCH_BYTES = 256 << 20
 _WORD = np.dtype("uint32")
 
@@ -33,7 +35,9 @@ _COPY = kp.Shader(
 class WebGLBackend(GLBackend):
     """Keeps each buffer in a `moderngl.Texture` of 32-bit words, which holds any dtype exactly.
 
-    Rows are `limits.texture_width` words long, except that a lone row may be shorter.
+    Rows are `limits.texture_width` words long, except that a lone row may be shorter. A buffer
+    that outgrows a texture takes several, each of which is one binding. `Buffer.argument` lists
+    them, and `Buffer.handle` is the first.
 
     Attributes:
         texture_side: The most texels along either side of a texture.
@@ -70,7 +74,7 @@ class WebGLBackend(GLBackend):
             outputs=min(info["GL_MAX_DRAW_BUFFERS"], info["GL_MAX_COLOR_ATTACHMENTS"]),
             binding_bytes=4 * words,
             binding_alignment=4 * words,
-            buffer_bytes=4 * words,
+            buffer_bytes=_LARGEST_BUFFER,
             scalars=4096,
             loop_budget=device.loop_budget,
             compute_units=device.likely_compute_units,
@@ -90,8 +94,18 @@ class WebGLBackend(GLBackend):
         return texture
 
     def create_buffer(self, capacity: int) -> kp.Buffer:
-        with self.current("allocate"):
-            return kp.Buffer(self._texture(*self.extent(capacity // 4), 1), capacity)
+        with self.current("allocate"), contextlib.ExitStack() as undo:
+            textures = []
+            for part in self._parts(capacity // 4):
+                textures.append(self._texture(*self.extent(len(part)), 1))
+                undo.callback(textures[-1].release)
+            undo.pop_all()
+            return kp.Buffer(textures[0], capacity, textures)
+
+    def _parts(self, words: int) -> list[range]:
+        """Return the words that each texture of a buffer holds."""
+        most = self.limits.binding_bytes // 4
+        return [range(first, min(first + most, words)) for first in range(0, words, most)]
 
     def scratch_textures(self, sizes: Sequence[tuple[int, int]]) -> list[moderngl.Texture]:
         """Return distinct RGBA textures of these sizes, for use within one deferred command."""
@@ -124,29 +138,43 @@ class WebGLBackend(GLBackend):
     def destroy_buffers(self, buffers: list[kp.Buffer]) -> None:
         with self.current("free buffers"):
             self._release_scratch()  # With the framebuffers, which keep their textures allocated.
-            super().destroy_buffers(buffers)
+            for buffer in buffers:
+                for texture in buffer.argument:
+                    texture.release()
 
     def write_now(self, buffer: kp.Buffer, data: Words) -> None:
-        for part, viewport in self._rectangles(data):
-            buffer.handle.write(part, viewport)
+        for texture, part, viewport in self._rectangles(buffer, data):
+            texture.write(part, viewport)
 
     def read_now(self, buffer: kp.Buffer, data: Words) -> None:
         # `Texture.read` gives garbage on OpenGL ES, and WebGL has nothing like it.
-        for part, viewport in self._rectangles(data):
-            self.framebuffer((buffer.handle,)).read_into(part, viewport, 1, dtype="u4")
+        for texture, part, viewport in self._rectangles(buffer, data):
+            self.framebuffer((texture,)).read_into(part, viewport, 1, dtype="u4")
 
-    def _rectangles(self, data: Words) -> list[tuple[Words, tuple[int, int, int, int]]]:
-        """Split words into the whole rows and the rest, each with its texels."""
+    def _rectangles(
+        self, buffer: kp.Buffer, data: Words
+    ) -> Iterator[tuple[moderngl.Texture, Words, tuple[int, int, int, int]]]:
+        """Split words into each texture's whole rows and the rest, each with its texels."""
         width = self.limits.texture_width
-        rows, rest = divmod(data.size, width)
-        parts = [
-            (data[: rows * width], (0, 0, width, rows)),
-            (data[rows * width :], (0, rows, rest, 1)),
-        ]
-        return [(part, viewport) for part, viewport in parts if part.size]
+        for texture, part in zip(buffer.argument, self._parts(data.size), strict=False):
+            rows, rest = divmod(len(part), width)
+            if rows:
+                yield texture, data[part.start : part.stop - rest], (0, 0, width, rows)
+            if rest:
+                yield texture, data[part.stop - rest : part.stop], (0, rows, rest, 1)
 
     def copy_words(self, source: kp.Buffer, target: kp.Buffer, count: int) -> None:
-        self.program(_COPY).prepare((), (count,))(source, target)
+        for part in self._parts(count):
+            ranges = [kp.ByteRange(4 * part.start, 4 * len(part))] * 2
+            self.program(_COPY).prepare((), (len(part),), ranges)(source, target)
+
+    def native(self, buffer: kp.Buffer, meta: kr.Meta) -> Any:
+        if self.stored_bytes(meta) > self.limits.binding_bytes:
+            raise kr.LimitError(
+                f"a {meta} tensor lies in several textures of {self.limits.binding_bytes:,} bytes, "
+                "so it has no one native object; take those of its slices"
+            )
+        return super().native(buffer, meta)
 
     def borrow(self, native: Any) -> kp.Buffer:
         width = self.limits.texture_width
@@ -162,7 +190,7 @@ class WebGLBackend(GLBackend):
             )
         with self.current("wrap a texture"):
             native.filter = (moderngl.NEAREST, moderngl.NEAREST)
-        return kp.Buffer(native, 4 * native.width * native.height)
+        return kp.Buffer(native, 4 * native.width * native.height, [native])
 
     def compile_shader(self, shader: kp.Shader) -> "FragmentProgram":
         return FragmentProgram(self, shader)
@@ -228,6 +256,9 @@ class FragmentProgram(kp.Program):
         self, scalars: bytes, grid: kp.Grid, ranges: tuple[kp.ByteRange | None, ...]
     ) -> kp.Launch:
         draw = functools.partial(self.draw, scalars, self._backend.extent(grid[0]))
-        return self._backend.deferred(
-            self.shader.name, lambda *buffers: draw([buffer.handle for buffer in buffers])
-        )
+        numbers = [part.offset // self.limits.binding_bytes if part else 0 for part in ranges]
+
+        def run(*buffers: kp.Buffer) -> None:
+            draw([each.argument[n] for each, n in zip(buffers, numbers, strict=False)])
+
+        return self._backend.deferred(self.shader.name, run)

@@ -37,6 +37,9 @@ def _supports(call: kr.KernelCall) -> bool | str:
         or results * inner < _LEAST_PRODUCTS
     ):
         return "the product is too small to gain from packing"
+    largest = max(meta.nbytes for meta in (*call.inputs.values(), call.output))
+    if largest > call.backend.limits.binding_bytes:
+        return "a tensor lies in several textures"
     members = math.prod(batch)
     if any(_members(meta) not in (1, members) for meta in call.inputs.values()):
         return "an operand is broadcast along only some of the batch axes"
