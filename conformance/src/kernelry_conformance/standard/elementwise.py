@@ -167,8 +167,13 @@ def _add_casts(kit: Kit) -> None:
         to_int32.add(normal(*shape, scale=9), dtype="int32")
     cast.refuses(normal(3), dtype="text").refuses(normal(3))
 
-    to_index = kit.kernel("ToIndex", lambda x: x.astype(np.int32), dtypes=kit.INTEGERS)
+    to_index = kit.kernel("ToIndex", _to_index, dtypes=kit.INTEGERS)
     to_index.add(normal(3, 5)).add(normal(0)).using(dtypes=FLOAT32).refuses(normal(3))
+    to_index.using(dtypes=["uint32"]).add(extremes(9))
+
+
+def _to_index(x: Array) -> Array:
+    return np.minimum(x.astype(np.int64), 2**31 - 1).astype(np.int32)
 
 
 def _add_selection(kit: Kit) -> None:

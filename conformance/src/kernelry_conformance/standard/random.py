@@ -80,7 +80,7 @@ def _multinomial(
 ) -> Array:
     if key is None:
         key = np.array(struct.unpack("<2i", struct.pack("<d", seed)))
-    weights = logits if normalized else np.exp(logits - logits.max(-1, keepdims=True))
+    weights = logits.clip(0) if normalized else np.exp(logits - logits.max(-1, keepdims=True))
     bounds = weights.cumsum(-1) / weights.sum(-1, keepdims=True)
     draws = _unit(_words(key, (*logits.shape[:-1], num_samples))[0])
     return np.asarray((draws[..., None] >= bounds[..., None, :]).sum(-1))
@@ -109,5 +109,6 @@ def add_cases(kit: Kit) -> None:
     classes = kit.kernel("Multinomial", _multinomial).add(normal(3, 5), _KEY, num_samples=20)
     classes = classes.using(dtypes=FLOAT32).add(normal(2, 65), num_samples=9, seed=0.25)
     classes.add(values([0, 0.5, 0, 0.25, 0.25, 0]), _KEY, num_samples=65, normalized=True)
+    classes.add(values([0.5, -2, 0.25, 0.25]), _KEY, num_samples=65, normalized=True)
     classes.add(values([-np.inf, 1000, 999, -np.inf]), _KEY, num_samples=65)
     classes.add(normal(0, 3), _KEY).add(normal(3), _KEY, num_samples=0).refuses(normal(2, 0))

@@ -100,8 +100,8 @@ def _add_searches(kit: Kit) -> None:
         cases.add(extremes(3, 9).then(np.sort), extremes(3, 20), **attrs)
         words = cases.using(dtypes=WORDS).add(normal(1025).then(np.sort), normal(3, 86))
         words.add(normal(0), normal(3)).add(normal(2, 1), normal(2, 0))
-        cases.refuses(normal(2, 3), normal(3, 3))
-    kit.kernel("SearchSorted", _search).refuses(normal(3), normal(3), side="middle")
+        cases.refuses(normal(2, 3).then(np.sort), normal(3, 3))
+    kit.kernel("SearchSorted", _search).refuses(normal(3).then(np.sort), normal(3), side="middle")
 
 
 def _add_counts(kit: Kit) -> None:

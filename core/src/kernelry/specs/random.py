@@ -87,7 +87,8 @@ def Multinomial(
 ) -> Inferred:
     """Classes drawn along the last axis of `logits`, or of probabilities if `normalized`.
 
-    Without a key, `facts` holds the two words of one made from `seed`.
+    A negative probability counts as 0. Without a key, `facts` holds the two words of one made
+    from `seed`.
     """
     at_least("num_samples", num_samples, 0)
     if logits.ndim == 0 or logits.shape[-1] == 0:

@@ -221,6 +221,8 @@ def _truncate(x: Array, target: kr.DType, low: int, high: int) -> Array:
 
 @kr.kernel("ToIndex", "cpu")
 def to_index(call: kr.KernelCall, x: Array) -> Array:
+    if x.dtype == np.uint32:
+        x = np.minimum(x, 2**31 - 1)
     narrowed = x.astype(np.int32, copy=False)
     lost = x[narrowed != x]
     if lost.size:

@@ -75,7 +75,8 @@ def random_integer(call: kr.KernelCall, key: Array) -> Any:
 @kr.kernel("Multinomial", "cpu")
 def multinomial(call: kr.KernelCall, logits: Array, key: Array | None) -> Any:
     rows = logits.reshape(-1, logits.shape[-1])
-    weights = rows if call.attrs["normalized"] else np.exp(rows - rows.max(1, keepdims=True))
+    normalized = call.attrs["normalized"]
+    weights = np.maximum(rows, 0) if normalized else np.exp(rows - rows.max(1, keepdims=True))
     # Whole shares add up exactly, so a class of probability 0 is never drawn.
     shares = np.nan_to_num(weights / weights.sum(1, keepdims=True) * 2**30).astype(np.int32)
     bounds = np.cumsum(shares, axis=1)

@@ -64,6 +64,7 @@ def _activations(kit: "Kit") -> None:
     softmax.add(normal(2, 3, 5), causal=True).add(normal(5, 3), causal=True).add(normal(2, 300))
     softmax.add(normal(2, 4), np.array([[True], [False]]))
     softmax.refuses(normal(2, 4), np.ones(3, bool)).refuses(normal(4), causal=True)
+    softmax.refuses(normal(4), scale=np.inf)
 
 
 def _attention(kit: "Kit") -> None:
@@ -89,6 +90,11 @@ def _attention(kit: "Kit") -> None:
         statistics = kit.uniform(*shape[:3], low=3, high=4), kit.normal(*shape[:3])
         inputs = kit.normal(*shape), qkv, *statistics, key
         backward.using(gradient=shape[1] < 6).add(*inputs, **attrs)
+    late_nan = np.ones((1, 2, 3, 1, 16))
+    late_nan[0, 1, 1] = np.nan
+    for cases in forward, half:
+        cases.using(gradient=False).add(kit.values(late_nan))
+    forward.refuses(kit.normal(1, 3, 3, 1, 4), scale=-np.inf)
     # A weight that overflows gives infinities, and no infinity less another.
     ones, statistic = kit.values(np.ones((1, 1, 3, 1, 4))), kit.values([[[1]]])
     overflowing = kit.values(np.ones((1, 1, 1, 4))), ones, statistic, statistic

@@ -24,7 +24,8 @@ def causal_scores(q: Array, k: Array, scale: float, first: int) -> Array:
     """The scaled scores of queries whose positions start at `first`; -inf for later keys."""
     scores: Array = k @ np.multiply(q.mT, scale, order="C")
     later = np.arange(k.shape[2])[:, None] > np.arange(first, first + q.shape[2])
-    np.minimum(scores, np.where(later, -np.inf, np.inf).astype(scores.dtype), out=scores)
+    # fmin passes over a NaN, so this hides even a later key that is NaN, and changes no other.
+    np.fmin(scores, np.where(later, -np.inf, np.nan).astype(scores.dtype), out=scores)
     return scores
 
 

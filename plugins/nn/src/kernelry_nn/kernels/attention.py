@@ -51,6 +51,7 @@ def attention_facts(qkv: kr.Meta, scale: float | None = None) -> Attention:
         qkv.ndim == 5 and qkv.shape[2] == 3 and min(qkv.shape[3:]) > 0,
         "qkv must have shape (batch, length, 3, heads, head_size)",
     )
+    require(scale is None or math.isfinite(scale), f"scale must be finite, not {scale}")
     batch, length, _, heads, head_size = qkv.shape
     return Attention(batch, length, heads, head_size, head_size**-0.5 if scale is None else scale)
 

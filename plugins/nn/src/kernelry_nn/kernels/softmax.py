@@ -24,6 +24,7 @@ def MaskedSoftmax(
     """
     require_floats(x=x)
     require_last_axis("x", x)
+    require(math.isfinite(scale), f"scale must be finite, not {scale}")
     require(x.ndim >= 2 or not causal, "a causal mask needs x to have rows and columns")
     if mask is not None:
         if mask.dtype != kr.bool:

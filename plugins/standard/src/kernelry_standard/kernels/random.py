@@ -5,8 +5,9 @@ import kernelry as kr
 
 @kr.composite("Multinomial")
 def multinomial(call: kr.KernelCall, logits: kr.Tensor, key: kr.Tensor | None) -> kr.Tensor:
-    weights = logits
-    if not call.attrs["normalized"]:
+    if call.attrs["normalized"]:
+        weights = kr.maximum(logits, 0.0)
+    else:
         weights = kr.exp(logits - kr.max(logits, axis=-1, keepdims=True))
     # Whole shares add up exactly in any order, so a class of probability 0 is never drawn.
     shares = kr.astype(weights / kr.sum(weights, axis=-1, keepdims=True) * 2.0**30, kr.int32)
