@@ -104,6 +104,24 @@ def test_mixed_precision_follows_float32_and_keeps_float32_weights():
     assert {array.dtype for array in weights.values()} == {kr.float32}
 
 
+@pytest.mark.parametrize(
+    ("name", "emulated", "mixed"),
+    [
+        ("cpu", False, False),
+        ("opencl", False, True),
+        ("opencl", True, False),
+        ("opengl", False, False),
+        ("webgl", False, False),
+    ],
+)
+def test_auto_precision_is_mixed_only_where_it_saves_something(
+    need_backend, monkeypatch, name, emulated, mixed
+):
+    with kr.use_backend(need_backend(name)):
+        monkeypatch.setattr(kr.find_backend(name), "emulated", emulated)
+        assert nn.Trainer(nn.GPT(CONFIG), nn.Settings(precision="auto")).mixed is mixed
+
+
 def test_an_overflow_skips_the_step_and_halves_the_loss_scale():
     trainer = nn.Trainer(nn.GPT(CONFIG), nn.Settings(precision="mixed"))
     trainer.loss_scale.value.assign(kr.asarray(2.0**24))

@@ -106,7 +106,7 @@ def add_training_rows(suite: Suite) -> None:
     )
     suite.add(
         "training step, small",
-        partial(small.ours, "auto"),
+        partial(small.ours, "mixed"),
         {
             "torch.compile": partial(small.pytorch, half=True, compiled=True),
             "pytorch": small.pytorch,

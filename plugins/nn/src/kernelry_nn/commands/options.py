@@ -44,7 +44,7 @@ Accumulate = Annotated[int | None, _tuning(text="The batches whose gradients a s
 LearningRate = Annotated[float | None, _tuning(text="The peak of the schedule.")]
 Optimizer = Annotated[OptimizerName | None, _tuning(text="AdamW unless given.")]
 Precision = Annotated[
-    PrecisionName | None, _tuning(text="auto is mixed on a real GPU that holds float16.")
+    PrecisionName | None, _tuning(text="auto is mixed on a real GPU with two-byte float16.")
 ]
 Recompute = Annotated[
     bool | None, _tuning("--recompute", text="Activation checkpointing: slower, in less memory.")

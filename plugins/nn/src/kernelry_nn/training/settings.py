@@ -23,7 +23,7 @@ class Settings:
         clip: The largest global norm of the gradients, or 0 for no limit.
         orthogonal: Project each gradient orthogonal to its weights.
         recompute: Activation checkpointing: less memory for a second forward pass.
-        precision: "auto" is mixed on a real GPU that holds float16, and float32 elsewhere.
+        precision: "auto" is mixed on a real GPU that holds float16 in two bytes, else float32.
     """
 
     steps: int = 2000

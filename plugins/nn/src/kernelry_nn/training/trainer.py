@@ -14,6 +14,7 @@ from kernelry_nn.kernels.loss import IGNORED_LABEL
 from kernelry_nn.optimizers import SGD, AdamW, LossScale, Optimizer, orthogonal_part
 from kernelry_nn.text.batches import Batch
 from kernelry_nn.training.settings import Precision, Settings
+from kernelry_portable import ShaderBackend
 
 
 class StepResult(NamedTuple):
@@ -137,7 +138,9 @@ def _is_mixed(precision: Precision) -> bool:
     backend = active_backend()
     if precision == "auto":
         on_host = backend.buffer_kind == CpuBackend.buffer_kind or backend.emulated
-        return backend.has_dtype(kr.float16) and not on_host
+        # Where float16 takes four bytes, mixed precision only costs time and memory.
+        widened = isinstance(backend, ShaderBackend) and "float16" not in backend.features
+        return backend.has_dtype(kr.float16) and not on_host and not widened
     if precision == "mixed" and not backend.has_dtype(kr.float16):
         raise kr.InvalidArgumentError(
             f"mixed precision needs float16, which {kr.get_backend()} lacks on "
