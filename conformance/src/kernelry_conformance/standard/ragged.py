@@ -57,7 +57,7 @@ def _to_tensor(
             lengths = np.diff(partition) if kind == "ROW_SPLITS" else counted
             rows = zip(places, lengths, strict=True)
             places = [(*row, column) for row, length in rows for column in range(length)]
-            longest.append(lengths.max(initial=0))
+            longest.append(int(lengths.max(initial=0)))
     result = np.full(np.where(shape < 0, [*longest, *flat.shape[1:]], shape), default)
     for place, value in zip(places, flat, strict=True):
         if all(np.less(place, result.shape[: len(place)])):
