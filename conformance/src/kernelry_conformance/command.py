@@ -77,7 +77,7 @@ def conform(
     from kernelry_conformance.agenda import Agenda
     from kernelry_conformance.page import render_page
     from kernelry_conformance.progress import run_with_progress
-    from kernelry_conformance.runner import empty_report
+    from kernelry_conformance.runner import empty_report, require_registered
     from kernelry_conformance.settings import Settings, parse_options
     from kernelry_conformance.summary import summarise
 
@@ -98,9 +98,10 @@ def conform(
         dtypes=dtype or (),
         exhaustive=exhaustive,
     )
+    require_registered(backends)
+    require_writable(*filter(None, (json_file, html_file)))
     agenda = Agenda(settings)
     report = empty_report(agenda, backends)
-    require_writable(*filter(None, (json_file, html_file)))
     run_with_progress(agenda, report)
     typer.echo(summarise(report))
     if json_file:

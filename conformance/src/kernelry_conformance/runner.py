@@ -43,14 +43,15 @@ def conform(*backends: str, kit: Kit | None = None, **settings: Any) -> Report:
     >>> report.passed, report.backends["cpu"].kernels["Sqrt"].status
     (True, 'native')
     """
+    require_registered(backends)
     agenda = Agenda(Settings(**settings), kit)
     report = empty_report(agenda, backends)
     run_agenda(agenda, report)
     return report
 
 
-def empty_report(agenda: Agenda, backends: Sequence[str]) -> Report:
-    """The report of a run that has yet to reach any of its backends."""
+def require_registered(backends: Sequence[str]) -> None:
+    """Refuse an unknown name, before the seconds that planning a whole run takes."""
     registered = [config.name for config in kr.backends()]
     if unknown := [name for name in backends if name not in registered]:
         name, colon, device = str(unknown[0]).partition(":")
@@ -60,6 +61,10 @@ def empty_report(agenda: Agenda, backends: Sequence[str]) -> Report:
             f"no backend is named {unknown[0]!r}; registered: {', '.join(registered)}. "
             f"To test that device, give {name} --option device={device}"
         )
+
+
+def empty_report(agenda: Agenda, backends: Sequence[str]) -> Report:
+    """The report of a run that has yet to reach any of its backends."""
     results = {name: BackendResult(name, error=_INTERRUPTED) for name in backends}
     settings = agenda.settings
     return Report(results, settings.seed, settings.quick, agenda.without_cases, settings.jit)
