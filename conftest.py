@@ -1,5 +1,6 @@
 """Fixtures for every package's tests: each backend in turn, and the shared material."""
 
+import gc
 import os
 import random
 import signal
@@ -51,6 +52,13 @@ def pytest_collection_modifyitems(config, items):
     if not os.environ.get("KERNELRY_TEST_ALL"):
         config.hook.pytest_deselected(items=[item for item in items if not _is_in_share(item)])
         items[:] = filter(_is_in_share, items)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """Hides from the collector what earlier modules left, since a pass over PyTorch takes 1 s."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):
