@@ -8,18 +8,12 @@ import kernelry as kr
 import kernelry_portable as kp
 from kernelry_portable.kernels import convolution as twins
 from kernelry_portable.kernels.views import copy_view
-from kernelry_portable.tuned import patches
 from kernelry_portable.tuned.matrix_cores import plan_in_tiles, suits_tiles
+from kernelry_portable.tuned.methods import by_best_method
 from kernelry_portable.tuned.operands import Product
+from kernelry_portable.tuned.patches import PRODUCTS
 from kernelry_portable.tuned.phases import by_phases
-from kernelry_portable.tuned.planning import plan_product
 
-# By what is computed. Its operands are the other two of x, dy and filter, in that order.
-_PRODUCTS = {
-    "dy": patches.forward_product,
-    "x": patches.input_gradient_product,
-    "filter": patches.filter_gradient_product,
-}
 # How many 16-bit channels are copied at once.
 _RUN = 8
 # With the channels, these are in the inner loop's indices. The sizes of images stay arguments.
@@ -65,7 +59,7 @@ def _multiply(
     out: kr.Meta,
 ) -> kp.Array:
     """Launch the product: in tiles where they reach matrix cores, and otherwise in registers."""
-    product, dtype = _PRODUCTS[wanted](geometry, out, groups), out.dtype
+    product, dtype = PRODUCTS[wanted](geometry, out, groups), out.dtype
     is_large = suits_tiles(product.batch, product.rows, product.inner, product.columns)
     if is_large and dtype in (kr.float16, kr.bfloat16):
         # Nothing is timed here. As a choice, the form that a device would not take is tested too.
@@ -73,7 +67,9 @@ def _multiply(
         if kp.autotune(None, None, forms, None, lambda _: 0.0)[0] == "tiles":
             with plan.attempt():
                 return _in_tiles(plan, wanted, geometry, int(groups), operands, product)
-    return plan_product(plan, product, *operands)
+    names = (name for name in ("x", "dy", "filter") if name != wanted)
+    given = dict(zip(names, operands, strict=True))
+    return by_best_method(plan, geometry, groups, wanted, given, product)
 
 
 def _in_tiles(
@@ -101,7 +97,7 @@ def _in_tiles(
         sizes = _whole_runs(rows) if name == "filter" else 1, _whole_runs(members)
         copies.append(_resized(plan, last.reshape((-1, rows, groups, members)), *sizes))
     # Columns that are only padding are not stored.
-    padded = _PRODUCTS[wanted](wide, product.output, groups)
+    padded = PRODUCTS[wanted](wide, product.output, groups)
     stored = dataclasses.replace(padded, columns=product.columns, place=product.place)
     if wanted == "x":
         padded = stored = by_phases(wide, stored, groups)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import kernelry as kr
 import kernelry_portable as kp
@@ -114,6 +114,7 @@ class Product:
     """`batch` products of [rows, inner] by [inner, columns].
 
     `place(batch, row, column)` is where a result goes in `output`; None stands for row-major.
+    `runs` names the axis, if any, along which it puts each aligned four in one aligned vector.
     """
 
     batch: int
@@ -124,6 +125,7 @@ class Product:
     b: Operand
     output: kr.Meta
     place: Callable[[kp.Value, kp.Value, kp.Value], kp.Value] | None = None
+    runs: Literal["rows", "columns"] | None = None
 
     def index(self, split: kp.Value, batch: kp.Value, row: kp.Value, column: kp.Value) -> kp.Value:
         """The flat index of a result, in a stack of one output for each part of the inner axis."""

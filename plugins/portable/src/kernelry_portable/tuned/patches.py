@@ -6,7 +6,7 @@ Each group of channels is a member of the product's batch.
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import kernelry as kr
 import kernelry_portable as kp
@@ -38,8 +38,45 @@ class Images(NamedTuple):
         return sum(rest, first)
 
 
+def pointwise(
+    batch: int, size: tuple[int, ...], in_channels: int, out_channels: int, channels_last: bool
+) -> kr.Geometry:
+    """The geometry of a convolution that only mixes each pixel's channels."""
+    ones, zeros = (1,) * len(size), (0,) * len(size)
+    channels = in_channels, out_channels
+    return kr.Geometry(batch, *channels, size, size, ones, ones, ones, zeros, channels_last)
+
+
+def _is_pointwise(geometry: kr.Geometry) -> bool:
+    """Whether each output pixel reads the input pixel in its own place, and no other."""
+    is_unpadded = not any(geometry.pad_before) and geometry.in_size == geometry.out_size
+    return geometry.taps == max(geometry.strides) == 1 and is_unpadded
+
+
+def _pixels(geometry: kr.Geometry, channels: int, groups: int, *, are_outer: bool) -> Operand:
+    """Images of the output's size as a matrix of pixels by a group's channels."""
+    area, members = math.prod(geometry.out_size), share(channels, groups)
+    last = geometry.channels_last
+
+    def pixel(number: kp.Value) -> kp.Value:
+        return number * channels if last else number // area * channels * area + number % area
+
+    def channel(number: kp.Value) -> kp.Value:
+        return number if last else number * area
+
+    outer, inner = (pixel, channel) if are_outer else (channel, pixel)
+    return Operand(
+        lambda group, number: outer(number) + channel(first_channel(group, members, groups)),
+        inner,
+        inner_major=are_outer == last,
+        vectors=(members if last else area) % 4 == 0,
+    )
+
+
 def _patches(geometry: kr.Geometry, groups: int, *, pixels_are_outer: bool) -> Operand:
     """The input as a matrix of output pixels by taps and input channels."""
+    if _is_pointwise(geometry):
+        return _pixels(geometry, geometry.in_channels, groups, are_outer=pixels_are_outer)
     images = Images.of(geometry.in_size, geometry.in_channels, geometry.channels_last)
     members = share(geometry.in_channels, groups)
     padded = [
@@ -86,6 +123,8 @@ def _patches(geometry: kr.Geometry, groups: int, *, pixels_are_outer: bool) -> O
 
 def _gradient_patches(geometry: kr.Geometry, groups: int) -> Operand:
     """The output's gradient as a matrix of input pixels by taps and output channels."""
+    if _is_pointwise(geometry):
+        return _pixels(geometry, geometry.out_channels, groups, are_outer=True)
     images = Images.of(geometry.out_size, geometry.out_channels, geometry.channels_last)
     members = share(geometry.out_channels, groups)
 
@@ -133,8 +172,8 @@ def first_channel(group: kp.Value, members: int, groups: int) -> kp.Value:
 
 def _place(
     size: tuple[int, ...], channels: int, groups: int, channels_last: bool
-) -> Callable[..., kp.Value] | None:
-    """From a group, a pixel and one of the group's channels to an index in images."""
+) -> tuple[Callable[..., kp.Value] | None, Literal["rows", "columns"] | None]:
+    """A product's `place` and `runs`, for images as pixels by a group's channels."""
     area, members = math.prod(size), share(channels, groups)
 
     def place(group: kp.Value, pixel: kp.Value, member: kp.Value) -> kp.Value:
@@ -143,7 +182,9 @@ def _place(
             return pixel * channels + channel
         return (pixel // area * channels + channel) * area + pixel % area
 
-    return None if channels_last and groups == 1 else place
+    if not channels_last:
+        return place, None if area % 4 else "rows"
+    return None if groups == 1 else place, None if members % 4 else "columns"
 
 
 def _columns(channels: int, groups: int) -> Operand:
@@ -169,7 +210,7 @@ def forward_product(geometry: kr.Geometry, out: kr.Meta, groups: int = 1) -> Pro
         _patches(geometry, groups, pixels_are_outer=True),
         _columns(geometry.out_channels, groups),
         out,
-        _place(geometry.out_size, geometry.out_channels, groups, geometry.channels_last),
+        *_place(geometry.out_size, geometry.out_channels, groups, geometry.channels_last),
     )
 
 
@@ -190,27 +231,27 @@ def input_gradient_product(geometry: kr.Geometry, out: kr.Meta, groups: int = 1)
         _gradient_patches(geometry, groups),
         filter,
         out,
-        _place(geometry.in_size, geometry.in_channels, groups, geometry.channels_last),
+        *_place(geometry.in_size, geometry.in_channels, groups, geometry.channels_last),
     )
 
 
 def filter_gradient_product(geometry: kr.Geometry, out: kr.Meta, groups: int = 1) -> Product:
     area, channels = math.prod(geometry.out_size), geometry.out_channels
-    dy, columns = _columns(channels, groups), share(channels, groups)
-    if not geometry.channels_last:
-        dy = Operand(
-            lambda group, member: (first_channel(group, columns, groups) + member) * area,
-            lambda pixel: pixel // area * channels * area + pixel % area,
-            inner_major=True,
-            vectors=area % 4 == 0,
-        )
     return Product(
         groups,
         geometry.taps * share(geometry.in_channels, groups),
         geometry.batch * area,
-        columns,
+        share(channels, groups),
         _patches(geometry, groups, pixels_are_outer=False),
-        dy,
+        _pixels(geometry, channels, groups, are_outer=False),
         out,
-        _place((), channels, groups, channels_last=True),
+        *_place((), channels, groups, channels_last=True),
     )
+
+
+# By what is computed. Its operands are the other two of x, dy and filter, in that order.
+PRODUCTS = {
+    "dy": forward_product,
+    "x": input_gradient_product,
+    "filter": filter_gradient_product,
+}

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import kernelry as kr
@@ -69,19 +69,15 @@ def plan_product(plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array) -> k
         return _plan_thin(plan, product, a, b)
     if columns <= thin.MOST_ROWS and inner >= 64:
         return _plan_thin(plan, _transposed(product), b, a)
-    sizes = kp.static((product.batch, rows, inner, columns))
-    rates = rates_for(plan)
-    estimate = functools.partial(_estimate, sizes, rates, full_units(rates, plan.limits))
-    counts = [n for n in split_counts(sizes[2], least_part=32) if n >= _least_splits(plan, inner)]
-    tiles = _tiles(plan, product) if counts else []
-    choices = [min(((tile, n) for n in counts), key=estimate) for tile in tiles]
+    sizes, estimate = _sizes(product), _estimator(plan, product)
+    choices = _tile_choices(plan, product)
     if not choices:
         raise kr.Declined("no tile fits the device's limits")
     best = min(choices, key=estimate)
     if rivals := _strips(plan, product):
         return _launch_fastest(plan, product, a, b, [best, *rivals])
     if _is_middling(plan, sizes, estimate(best)):
-        rivals = _crowding(plan, sizes, sorted(choices, key=estimate), counts)
+        rivals = _crowding(plan, sizes, sorted(choices, key=estimate), _counts(plan, inner))
         return _launch_fastest(plan, product, a, b, [best, *rivals])
 
     def launch(onto: kp.Plan, choice: tuple[Tile, int]) -> kp.Array:
@@ -89,6 +85,31 @@ def plan_product(plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array) -> k
 
     key = plan.call.kernel, str(a.dtype), sizes, _forms(product)
     return launch(plan, plan.rank(key, choices, launch, estimate)[0])
+
+
+def seconds_in_tiles(plan: kp.Plan, product: Product) -> float:
+    """An estimate for a product with its best tile."""
+    return min(map(_estimator(plan, product), _tile_choices(plan, product)), default=math.inf)
+
+
+def _sizes(product: Product) -> tuple[int, ...]:
+    return kp.static((product.batch, product.rows, product.inner, product.columns))
+
+
+def _estimator(plan: kp.Plan, product: Product) -> Callable[[tuple[Tile, int]], float]:
+    rates = rates_for(plan)
+    return functools.partial(_estimate, _sizes(product), rates, full_units(rates, plan.limits))
+
+
+def _counts(plan: kp.Plan, inner: int) -> list[int]:
+    return [n for n in split_counts(int(inner), least_part=32) if n >= _least_splits(plan, inner)]
+
+
+def _tile_choices(plan: kp.Plan, product: Product) -> list[tuple[Tile, int]]:
+    """Each tile that fits, with its best number of parts."""
+    counts, estimate = _counts(plan, product.inner), _estimator(plan, product)
+    tiles = _tiles(plan, product) if counts else []
+    return [min(((tile, n) for n in counts), key=estimate) for tile in tiles]
 
 
 def _forms(product: Product) -> list[tuple[bool, bool]]:
@@ -256,6 +277,7 @@ def _transposed(product: Product) -> Product:
         a=product.b,
         b=product.a,
         place=lambda batch, row, column: product.index(kp.value(0), batch, column, row),
+        runs=None,
     )
 
 

@@ -118,15 +118,17 @@ def tiled_product(
 
     rows = _coordinates(first_row, row_lane, tile.rows, tile.thread_rows)
     columns = _coordinates(first_column, column_lane, tile.columns, tile.thread_columns)
-    width = 4 if product.place is None and product.columns % 4 == 0 else 1
-    for row, totals in zip(rows, sums, strict=True):
+    runs = "columns" if product.place is None and product.columns % 4 == 0 else product.runs
+    height, width = (4 if runs == axis else 1 for axis in ("rows", "columns"))
+    for m in range(0, tile.thread_rows, height):
         for n in range(0, tile.thread_columns, width):
-            with kp.when((row < product.rows) & (columns[n] < product.columns)):
-                index = product.index(split, batch, row, columns[n])
-                if width == 4:
-                    result.store4(index, totals[n : n + 4])
+            with kp.when((rows[m] < product.rows) & (columns[n] < product.columns)):
+                totals = [total for line in sums[m : m + height] for total in line[n : n + width]]
+                index = product.index(split, batch, rows[m], columns[n])
+                if runs:
+                    result.store4(index, totals)
                 else:
-                    result[index] = totals[n]
+                    result[index] = totals[0]
 
 
 def _lanes(thread: kp.Value, tile: Tile) -> tuple[kp.Value, kp.Value]:
