@@ -45,6 +45,7 @@ from kernelry.engine.by_name import (
     run_kernel as run_kernel,
 )
 from kernelry.engine.candidates import Candidate as Candidate
+from kernelry.engine.context import varying_shapes as varying_shapes
 from kernelry.engine.conversion import (
     asarray as asarray,
     from_dlpack as from_dlpack,

@@ -26,6 +26,8 @@ class KernelCall:
         index_limits: The bound of each index input, which `kr.debug` checks.
         backend: The started backend, or None where the call is only being inferred.
         cache: For a kernel to keep what it prepared for this signature.
+        varying: Whether it is made under `kr.varying_shapes`. A kernel should then take a program
+            that serves all sizes, and time nothing.
         flat_inputs: The name and Meta of each tensor given, in order, with lists spread out.
     """
 
@@ -39,6 +41,7 @@ class KernelCall:
     index_limits: Mapping[str, int | tuple[int, ...] | IndexLimit] = field(default_factory=dict)
     backend: Any = None
     cache: dict[Any, Any] = field(default_factory=dict)
+    varying: bool = False
     flat_inputs: list[tuple[str, Meta]] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Under `kr.jit`, launches that differ only in their numbers share a program."""
+"""Launches that differ only in their numbers share a program: recorded ones, and if asked, all."""
 
 import numpy as np
 import pytest
@@ -14,6 +14,26 @@ def compiled(gpu_backend, monkeypatch):
     compile_shader = backend.compile_shader
     monkeypatch.setattr(backend, "compile_shader", lambda s: shaders.append(s) or compile_shader(s))
     return shaders
+
+
+def attend(x, softmax):
+    weights = softmax(x @ x.mT / 8)
+    return (weights - x.__array_namespace__().mean(weights, axis=-1, keepdims=True)) @ x
+
+
+@pytest.mark.parametrize("gpu_backend", ["opencl", "vulkan", "opengl"], indirect=True)
+def test_varying_shapes_compile_nothing_after_the_first(compiled):
+    counts = set()
+    for length in (16, 2, 37, 264):
+        x = np.random.default_rng(length).standard_normal((4, length, 8), np.float32)
+        with kr.varying_shapes():
+            result = attend(kr.asarray(x), kr.softmax).numpy()
+        expected = attend(x.astype(float), lambda y: np.exp(y) / np.exp(y).sum(-1, keepdims=True))
+        np.testing.assert_allclose(result, expected, atol=1e-5)
+        counts.add(len(compiled))
+    assert len(counts) == 1
+    attend(kr.asarray(x), kr.softmax)  # Outside the block, the same calls get their own programs.
+    assert len(compiled) > max(counts)
 
 
 def test_one_function_at_many_sizes_needs_few_programs(compiled, gpu_backend):

@@ -53,11 +53,12 @@ class State:
     scope: "Scope | None" = None
     debugging: bool = False
     composites: tuple[str, ...] = ()
+    varying: bool = False
 
     def __post_init__(self) -> None:
         self._fields = vars(self).copy()
         self._without: dict[int, State] = {}
-        self.watched = bool(self.stack or self.observers or self.scope)
+        self.watched = bool(self.stack or self.observers or self.scope or self.varying)
         self.recorder: Recording | None = None
         self.variables: VariableView | None = None
         for member in self.stack:
@@ -150,6 +151,20 @@ class changed(Block[None]):
 
     def start(self, state: State) -> tuple[State, None]:
         return state.but(**self._fields), None
+
+
+def varying_shapes() -> Block[None]:
+    """Say that the shapes in this block are unlikely to come again, in this thread or task.
+
+    Eager calls then take slower programs that serve all sizes, so that a new size compiles nothing.
+    It has no effect on what `kr.jit` records.
+
+    >>> import kernelry as kr
+    >>> with varying_shapes():
+    ...     [int(kr.sum(kr.ones(length))) for length in (3, 40)]
+    [3, 40]
+    """
+    return changed(varying=True)
 
 
 def is_library(module: str) -> bool:

@@ -110,7 +110,8 @@ def run_watched(
     if recorder is not None and recorder.device is None:
         plan, call = None, loaded_registry().get_spec(name).infer(metas, attrs)
     else:
-        plan = plan_for(active_device(), name, metas, attrs, only)
+        varying = state.varying and recorder is None
+        plan = plan_for(active_device(), name, metas, attrs, only, varying)
         call = plan.call
     if call.casts:
         return run_watched(state, name, _converted(call, inputs), attrs, donate, only)
@@ -172,19 +173,20 @@ def plan_for(
     metas: list[InputMeta],
     attrs: Attrs,
     only: Candidate | None = None,
+    varying: bool = False,
 ) -> CallPlan:
     """How a device runs a signature, worked out once."""
     shapes = [(list, *each) if isinstance(each, list) else each for each in metas]
     key: Hashable = (name, cache_key(attrs) if attrs else None, *shapes)
-    if only is not None:
-        key = (key, only)
+    if only is not None or varying:
+        key = (key, only, varying)
     plans = device.plans  # Taken first: a plan made while the registry changes is dropped with it.
     try:
         plan = plans.find(key)
     except TypeError:
-        return make_plan(device, name, metas, attrs, only)
+        return make_plan(device, name, metas, attrs, only, varying)
     if plan is None:
-        plans.add(key, plan := make_plan(device, name, metas, attrs, only))
+        plans.add(key, plan := make_plan(device, name, metas, attrs, only, varying))
     return plan
 
 

@@ -63,9 +63,11 @@ def make_plan(
     metas: Sequence[InputMeta],
     attrs: Mapping[str, Any] | None,
     only: Candidate | None = None,
+    varying: bool = False,
 ) -> CallPlan:
     """Validate a call and resolve it. A call whose inputs need converting is left unresolved."""
     call = loaded_registry().get_spec(name).infer(metas, attrs)
+    call = dataclasses.replace(call, varying=True) if varying else call
     return CallPlan(device, call) if call.casts else resolve(device, call, only=only)
 
 

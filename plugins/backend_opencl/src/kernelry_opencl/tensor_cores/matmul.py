@@ -52,6 +52,8 @@ def tensor_core_product(call: kr.KernelCall) -> kp.Launches:
         raise kr.Declined("tensor cores take float32 only with the option tf32=True")
     if dtype != kr.float16 or not variants_for(backend):
         raise kr.Declined("wgmma takes float16 on Hopper; tiles reach other tensor cores")
+    if call.varying:
+        raise kr.Declined("its program depends on the sizes")
     problem = _problem(call)
     sizes = [meta.size for meta in problem.metas]
     if min(problem.rows, problem.inner, problem.columns) < _LEAST_SIDE:

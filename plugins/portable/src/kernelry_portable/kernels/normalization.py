@@ -37,7 +37,7 @@ def _view(call: kr.KernelCall) -> tuple[int, int, int]:
 
 
 def _is_small(call: kr.KernelCall) -> bool:
-    return _view(call)[1] <= _SHORT_ROW and call.output.size <= _SMALL_TENSOR
+    return _view(call)[1] <= _SHORT_ROW and call.output.size <= _SMALL_TENSOR and not call.varying
 
 
 def _finish(shifted: kp.Value, total: kp.Value, log: bool) -> kp.Value:
@@ -87,6 +87,8 @@ def softmax(plan: kp.Plan, logits: kp.Array) -> kp.Array:
 def _has_rows(call: kr.KernelCall) -> bool | str:
     if _view(call)[2] != 1:
         return "the axis is not the last"
+    if call.varying:
+        return "its program depends on the length of the rows"
     return "the map kernel is quicker at this size" if _is_small(call) else True
 
 

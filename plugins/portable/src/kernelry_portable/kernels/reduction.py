@@ -33,7 +33,9 @@ def reduce_middle(
 ) -> kp.Array:
     """Reduce [outer, length, inner] to [outer, 1, inner], in as many passes as it takes."""
     state: tuple[kp.Array, ...] = (x,)
-    while (run := choose_run(state[0].shape, by_group)) < state[0].shape[1]:
+    varying = plan.call.varying
+    by_group = by_group and not varying
+    while (run := choose_run(state[0].shape, by_group, varying)) < state[0].shape[1]:
         state = reduce_runs(plan, reducer, state, run, by_group)
     return reduce_runs(plan, reducer, state, run, by_group, finish)[0]
 

@@ -175,9 +175,11 @@ def _suits_one_thread(run: int, results: int) -> bool:
     return run <= 8 or (run <= SHORT_RUN and not 2**10 < results < 2**17)
 
 
-def choose_run(shape: tuple[int, ...], by_group: bool) -> int:
+def choose_run(shape: tuple[int, ...], by_group: bool, varying: bool = False) -> int:
     """The run that fills a device, yet leaves small inputs to a single pass."""
     outer, length, inner = shape
+    if varying:  # A second pass would be another program.
+        return min(length, _MOST_TRIPS)
     if not by_group or length <= SHORT_RUN:
         return length if length <= 2 * _MAP_RUN else _MAP_RUN
     if inner == 1:

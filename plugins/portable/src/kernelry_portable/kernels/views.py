@@ -93,7 +93,8 @@ def copy_view(
         return x.reshape(meta.shape)
     near = next((k for k, axis in enumerate(axes[:-1]) if axis.stride == 1), None)
     view: dict[str, Any] = {"axes": axes, "offset": kp.dynamic(offset)}
-    if near is not None and axes[-1].stride > 1 and meta.size >= _TILED_FROM:
+    is_large = meta.size >= _TILED_FROM and not plan.call.varying
+    if near is not None and axes[-1].stride > 1 and is_large:
         rows, columns = axes[near].size, axes[-1].size
         if min(rows, columns) >= _TILE // 2:
             groups = (

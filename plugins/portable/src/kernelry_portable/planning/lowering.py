@@ -162,7 +162,8 @@ def _vectorize(
     """
     programs: list[Trace] = []
     rest = elements
-    if "load4" in tracer.target.natives and len(elements) >= _VECTORIZE_FROM:
+    has_vectors = tracer.target.vectorizes and "load4" in tracer.target.natives
+    if has_vectors and len(elements) >= _VECTORIZE_FROM:
         widest = max(tracer.target.itemsize(memory.dtype) for memory in plain.buffers)
         lanes = 2 * LANES if widest < 4 else LANES
         whole = len(elements) // lanes * lanes

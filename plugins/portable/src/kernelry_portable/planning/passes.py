@@ -122,6 +122,7 @@ class Target:
         storages: How its buffers hold each dtype.
         locate: Whether to remember the author's line of each access.
         fragments: Its matrix instructions, of which `trusts` says whether one works there.
+        vectorizes: Whether a large map may have a program of its own that moves vectors.
     """
 
     limits: Limits
@@ -130,6 +131,7 @@ class Target:
     locate: bool = False
     fragments: Sequence[Fragments] = ()
     trusts: Callable[[Fragments], bool] = lambda _: True
+    vectorizes: bool = True
 
     def itemsize(self, dtype: DType) -> int:
         return self.storages.itemsize(dtype)

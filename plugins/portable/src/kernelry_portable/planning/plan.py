@@ -8,6 +8,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -58,7 +59,7 @@ class Plan:
         self.has_groups = target.limits.workgroups
         self.passes: list[Pass] = []
         self.launches: list[Lowered] = []
-        self._target = target
+        self._target = replace(target, vectorizes=False) if call.varying else target
         self._specialize = specialize
 
     @overload

@@ -38,6 +38,8 @@ def matrix_product(
 def matmul_in_tiles(
     plan: kp.Plan, a: kp.Array, b: kp.Array, *, transpose_a: bool, transpose_b: bool, facts: Any
 ) -> kp.Array:
+    if plan.call.varying:
+        raise kr.Declined("its program depends on the sizes")
     if not (plan.has_matrix_cores(a.dtype) or (a.dtype.itemsize, a.value_dtype) == (2, kr.float32)):
         raise kr.Declined("tiles take 16-bit floats, and what the matrix instructions do")
     batch, rows = math.prod(facts.batch), facts.rows
@@ -63,8 +65,7 @@ def tiled_matmul(
     out: kr.Meta,
 ) -> kp.Array:
     product = matrix_product(a, b, transpose_a, transpose_b, facts, out)
-    if suits_tiles(
-        product.batch, product.rows, product.inner, product.columns
-    ) and plan.has_matrix_cores(a.dtype):
+    is_large = suits_tiles(product.batch, product.rows, product.inner, product.columns)
+    if is_large and not plan.call.varying and plan.has_matrix_cores(a.dtype):
         raise kr.Declined("the product in tiles reaches the matrix instructions")
     return plan_product(plan, product, a, b)

@@ -59,6 +59,8 @@ def plan_product(plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array) -> k
     if not plan.has_groups or kr.dtypes.kind_of(product.output.dtype) != "f":
         raise kr.Declined("tiles are for floats, on a device with workgroups")
     rows, inner, columns = product.rows, product.inner, product.columns
+    if plan.call.varying and inner:
+        return _plan_any_size(plan, product, a, b)
     if (
         product.batch * rows * inner * columns < LEAST_WORK
         or (inner < 64 and rows * columns < 256)
@@ -136,6 +138,19 @@ def _launch_fastest(
     is_brief = product.rows <= strips.MOST_ROWS and b.meta.nbytes < LEAST_BYTES_TO_TIME
     ranked = plan.rank(key, dict.fromkeys(choices), launch, (lambda _: 0.0) if is_brief else None)
     return launch(plan, ranked[0])
+
+
+def _plan_any_size(plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array) -> kp.Array:
+    """One program for single rows and one for all else, which count on no size to divide."""
+    left, right = (dataclasses.replace(each, vectors=False) for each in (product.a, product.b))
+    index = product.index  # A product that has a `place` stores no vectors.
+    place = product.place or (lambda batch, row, column: index(kp.value(0), batch, row, column))
+    product = dataclasses.replace(product, a=left, b=right, place=place)
+    if product.rows == 1:
+        return _launch_thin(plan, product, a, b)
+    if not (tiles := [tile for tile in _tiles(plan, product) if tile.rows <= 64]):
+        raise kr.Declined("no tile fits the device's limits")
+    return launch_tiled(plan, product, a, b, tiles[0], _least_splits(plan, product.inner))
 
 
 def _plan_thin(plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array) -> kp.Array:
@@ -243,7 +258,7 @@ def launch_tiled(
         product=product,
         tile=tile,
         steps=steps,
-        exact=parts * steps * tile.depth == product.inner,
+        exact=parts * steps * tile.depth == product.inner and not plan.call.varying,
     )
     return partials if parts == 1 else combine_runs(plan, partials, product.output)
 
