@@ -1,5 +1,7 @@
 """Branches, loops, functions, sequences and optionals, against answers worked out in NumPy."""
 
+import threading
+
 import numpy as np
 import onnx
 import pytest
@@ -203,6 +205,32 @@ def test_a_large_graph_gives_the_same_before_and_after_a_shape_is_recorded(backe
     }""")
     for x in [[1], [1, 0, 2], [0, 4, 4], [1, 0, 2], [1, 1, 1], [1, 0, 2]]:
         assert values(loaded, x=x)[0].tolist() == [2 * sum(x)] * len(x)
+
+
+def test_no_caller_waits_for_a_compiler_at_another_length(need_backend, monkeypatch):
+    monkeypatch.setattr("kernelry_graph.runtime.executor._MANY_STEPS", 1)
+    loaded = model("g (float[1, n] x) => (y) { square = Mul(x, x)\n y = Softmax(square) }")
+
+    def kernels(length):
+        x = np.linspace(0, 1, length)[None]
+        profile = kr.profile(loaded.run, {"x": x})
+        np.testing.assert_allclose(profile.result["y"], np.exp(x * x) / np.exp(x * x).sum(), 1e-5)
+        return {event.implementation for event in profile.kernels}
+
+    with kr.use_backend(need_backend("vulkan")):
+        kr.close_backend("vulkan")
+        assert kernels(8) == {"compiled"}
+        backend, compilers = kr.find_backend("vulkan"), set()
+        build = backend.compile_shader
+        monkeypatch.setattr(
+            backend, "compile_shader", lambda x: compilers.add(threading.get_ident()) or build(x)
+        )
+        assert [*map(kernels, (5, 301, 301))] == [{"portable"}] * 3
+        for thread in threading.enumerate():
+            if thread.name == "kernelry recording":
+                thread.join()
+        assert kernels(301) == {"compiled"}
+    assert compilers and threading.get_ident() not in compilers
 
 
 def test_a_pool_takes_and_gives_sequences():

@@ -76,6 +76,7 @@ def run(
             "for a Piper voice is in its .onnx.json"
         )
     loaded = load(model, outputs or None)
+    loaded.session._runs_once = True
     sources = input_sources(inputs or [], loaded.inputs)
     feeds, files = read_feeds(sources), [x for x in sources.values() if isinstance(x, Path)]
     if out is not None and out.exists() and any(map(out.samefile, [model, *files])):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -129,6 +129,7 @@ class Session:
         self._variables: dict[Key, kr.Tensor] = {}
         self._schedules: dict[Hashable, _Prepared] = {}
         self._placements: dict[str, Placement] = {}
+        self._runs_once = False  # `kernelry run` needs nothing prepared for later feeds.
         self._lock = threading.RLock()
         self._update_lock = threading.RLock()
 
@@ -192,7 +193,7 @@ class Session:
             inputs[tensor] = as_value(each_array(upload, value))
         schedule, executors = self._prepared(wanted, list(inputs))
         executor = executors.get(placement) or executors.setdefault(
-            placement, Executor(schedule, placement)
+            placement, Executor(schedule, placement, self._expects_lengths(inputs))
         )
         with self._update_lock if schedule.updates else contextlib.nullcontext():
             inputs.update((key, self._read(key, name)) for key, name in schedule.variables.items())
@@ -202,6 +203,11 @@ class Session:
             tensor: each_array(partial(deliver, tensor, placement), _result(tensor, value))
             for tensor, value in zip(schedule.fetches, values, strict=False)
         }
+
+    def _expects_lengths(self, fed: Iterable[Named]) -> bool:
+        """Say whether later feeds may differ in more than their first axis."""
+        shapes = map(self.graph._declared_shape, () if self._runs_once else fed)
+        return any(x is None or not all(isinstance(n, int) for n in x[1:]) for x in shapes)
 
     def _read(self, variable: Key, name: str) -> kr.Tensor:
         if variable not in self._variables:

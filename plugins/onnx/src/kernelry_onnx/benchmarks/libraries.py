@@ -112,9 +112,15 @@ class Export:
         self.filter = self.tensor
 
     def model(self, forward: Callable[..., str], inputs: Sequence[Array]) -> onnx.ModelProto:
-        """Return the model of a function, for inputs of these dtypes and of any sizes."""
-        kinds = (helper.np_dtype_to_tensor_dtype(each.dtype) for each in inputs)
-        ports = [helper.make_tensor_value_info(f"x{at}", x, None) for at, x in enumerate(kinds)]
+        """Return the model of a function, for any batch of such images, or of any tokens."""
+        ports = [
+            helper.make_tensor_value_info(
+                f"x{at}",
+                helper.np_dtype_to_tensor_dtype(x.dtype),
+                ["batch", *(x.shape[1:] if x.ndim > 2 else ["length"])],
+            )
+            for at, x in enumerate(inputs)
+        ]
         result = forward(*(port.name for port in ports))
         output = helper.make_tensor_value_info(result, onnx.TensorProto.FLOAT, None)
         graph = helper.make_graph(self._nodes, "benchmark", ports, [output], self._weights)
