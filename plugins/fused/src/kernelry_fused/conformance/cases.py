@@ -79,6 +79,10 @@ def _channel_norms(kit: "Kit") -> None:
             cases.add(normal(5, 8), normal(8), **attrs)
             large = cases.using(gradient=False).add(normal(3, 4, 5001), channel_axis=1, **attrs)
             large.add(kit.uniform(2, 700, 4, low=200, high=201), **attrs)
+        first = forms[0].using(gradient=False)
+        first.add(
+            kit.uniform(9, 2, 500, low=200, high=201), normal(2), normal(2), channel_axis=1, **attrs
+        )
         forms[0].refuses(normal(2, 4), normal(2), **attrs).refuses(normal(4), **attrs)
         forms[0].refuses(normal(2, 0, 4), **attrs).refuses(normal(2, 4), channel_axis=2, **attrs)
         backward = kit.kernel(f"{name}Grad", references.channel_norm_grad, dtypes=WIDE)
@@ -86,6 +90,8 @@ def _channel_norms(kit: "Kit") -> None:
             cases.add(normal(2, 3, 4), normal(2, 3, 4), normal(4), **attrs)
             far = kit.uniform(2, 4, 33, low=200, high=208)
             cases.using(gradient=False).add(normal(2, 4, 33), far, channel_axis=1, **attrs)
+        long = backward.using(gradient=False, dtypes=["float32"])
+        long.add(normal(9, 2, 500), normal(9, 2, 500), normal(2), channel_axis=1, **attrs)
         backward.refuses(normal(3, 4), normal(2, 4), **attrs)
     group_norm.using(second_gradient=False).add(normal(2, 7, 7, 64), normal(64), groups=32)
     group_norm.add(normal(0, 3, 4), groups=4).refuses(normal(2, 4), groups=3)

@@ -8,6 +8,7 @@ import numpy as np
 
 import kernelry as kr
 import kernelry_fused as fused
+from kernelry.authoring import run_many
 from kernelry_torch.aten.families.normalization import check_epsilon
 from kernelry_torch.aten.operands import (
     along,
@@ -102,33 +103,48 @@ def batch_norm_no_update(*args: Any) -> Results:
 
 
 @mapping(aten.native_batch_norm_backward.default, aten.batch_norm_backward.default)
-@replayed
-@rounding_once
 def batch_norm_backward(
     dy: kr.Tensor,
     x: kr.Tensor,
     weight: Optional,
     running_mean: kr.Tensor,
     running_variance: kr.Tensor,
-    mean: kr.Tensor,
-    scale: kr.Tensor,
+    _mean: kr.Tensor,
+    _scale: kr.Tensor,
     training: bool,
     eps: float,
     wanted: Sequence[bool],
     _: Optional = None,
 ) -> Results:
+    """The pass that sums `dy` finds the batch's statistics too, more exactly than were saved."""
     if not training:
-        mean, scale = running_mean, kr.rsqrt(running_variance + eps)
-    others = (0, *range(2, x.ndim))
-    centred = x - along(mean, 1, x.ndim)
-    dweight, dbias = kr.sum(dy * centred, axis=others) * scale, kr.sum(dy, axis=others)
+        return _of_fixed(dy, x, weight, running_mean, running_variance, eps, wanted)
+    decline_unless(x.size, "the batch is empty")
+    check_epsilon(eps)
+    made = _of_trained(dy, x, weight, eps)
+    return tuple(each if is_wanted else None for each, is_wanted in zip(made, wanted, strict=True))
 
-    def of_input() -> kr.Tensor:
-        factor = along(scale if weight is None else scale * weight, 1, x.ndim)
-        if not training:
-            return dy * factor
-        share = x.shape[1] / max(x.size, 1)
-        shift, slope = (along(each * share, 1, x.ndim) for each in (dbias, dweight * scale))
-        return (dy - shift - centred * slope) * factor
 
-    return masked(wanted, of_input, lambda: dweight, lambda: dbias)
+@replayed
+def _of_trained(dy: kr.Tensor, x: kr.Tensor, weight: Optional, eps: float) -> Results:
+    return run_many("kernelry.BatchNormTrainingGrad", dy, x, weight, channel_axis=1, epsilon=eps)
+
+
+@replayed
+@rounding_once
+def _of_fixed(
+    dy: kr.Tensor,
+    x: kr.Tensor,
+    weight: Optional,
+    mean: kr.Tensor,
+    variance: kr.Tensor,
+    eps: float,
+    wanted: Sequence[bool],
+) -> Results:
+    scale, others = kr.rsqrt(variance + eps), (0, *range(2, x.ndim))
+    return masked(
+        wanted,
+        lambda: dy * along(scale if weight is None else scale * weight, 1, x.ndim),
+        lambda: kr.sum(dy * (x - along(mean, 1, x.ndim)), axis=others) * scale,
+        lambda: kr.sum(dy, axis=others),
+    )
