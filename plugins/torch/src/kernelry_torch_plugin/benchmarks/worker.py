@@ -18,6 +18,7 @@ class Worker:
         if backend is None:
             device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
             torch.backends.cudnn.allow_tf32 = tf32
+            torch.backends.cudnn.benchmark = True
         else:
             device = "kernelry"
             kr.set_backend(backend)
