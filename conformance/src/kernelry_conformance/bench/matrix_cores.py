@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernelry as kr
-from kernelry_conformance.bench.libraries import Array, Function, Kernelry, PortableOnly, PyTorch
+from kernelry_conformance.bench.libraries import Array, Function, Kernelry, PyTorch
 from kernelry_conformance.bench.suite import Suite, Trial, check_close
 
 _TOLERANCE = 3e-3
@@ -30,17 +30,15 @@ def add_rows(suite: Suite) -> None:
     _add(suite, name, shapes, _CONVOLUTION, {"opencl": 0.5, "vulkan": 0.3})
     if not any(each.name == "fused" and not each.error for each in kr.plugins()):
         return
-    # Beside a native kernel, the same device runs the one in tiles.
-    tiles = {"opencl in tiles": functools.partial(PortableOnly, "opencl")}
     for size in (16,) if suite.small else (64, 128):
         shape = (2, 2, 96, size) if suite.small else (4, 16, 4096, size)
         name = f"causal attention, {'x'.join(map(str, shape))}"
-        _add(suite, name, [shape] * 3, _CAUSAL, {"opencl": 0.75, "vulkan": 0.35}, tiles)
-        _add(suite, f"{name}, with its gradient", [shape] * 4, _CAUSAL_BOTH_WAYS, {}, tiles)
+        _add(suite, name, [shape] * 3, _CAUSAL, {"opencl": 0.75, "vulkan": 0.35})
+        _add(suite, f"{name}, with its gradient", [shape] * 4, _CAUSAL_BOTH_WAYS, {})
     shape = (2, 2, 96, 16) if suite.small else (32, 12, 512, 64)
     name = f"attention written out under jit, {'x'.join(map(str, shape))}"
     written_out = _Work(kr.jit(_written_out), _their_attention, _exact_attention)
-    _add(suite, name, [shape] * 3, written_out, {"opencl": 0.7, "vulkan": 0.35}, tiles)
+    _add(suite, name, [shape] * 3, written_out, {"opencl": 0.7, "vulkan": 0.35})
 
 
 def _add(
@@ -49,7 +47,6 @@ def _add(
     shapes: Sequence[tuple[int, ...]],
     work: _Work,
     targets: Mapping[str, float],
-    others: Mapping[str, Callable[[], Any]] | None = None,
 ) -> None:
     @functools.cache
     def problem() -> tuple[list[Array], Array]:
@@ -67,7 +64,6 @@ def _add(
         )
 
     peers = {"pytorch": functools.partial(prepare, PyTorch, work.theirs)}
-    peers |= {n: functools.partial(prepare, each, work.ours) for n, each in (others or {}).items()}
     ours, backends = functools.partial(prepare, Kernelry, work.ours), ("opencl", "vulkan", "webgpu")
     name = f"float16 {name}"
     suite.add(name, ours, peers, targets=targets, backends=backends, release=problem.cache_clear)

@@ -1,1 +1,0 @@
-"""Native kernels for the opencl backend. They decline on devices that they were not written for."""
