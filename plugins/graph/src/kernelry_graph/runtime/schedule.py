@@ -1,6 +1,7 @@
 """What has to run for some fetches, worked out once for all shapes and backends."""
 
 import contextlib
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 import kernelry as kr
 from kernelry_graph import limits
 from kernelry_graph.runtime.evaluation import evaluate, is_skipped
-from kernelry_graph.runtime.steps import RAN, Frame, Step
+from kernelry_graph.runtime.steps import RAN, Frame, Step, blaming
 from kernelry_graph.runtime.values import Key, Value
 
 # How often this run has gone back to the start of a loop: of one with no count, and with one.
@@ -65,6 +66,23 @@ class Schedule:
     results: tuple[Key, ...]
     last_use: dict[Key, int]
     loops: dict[int, list[_Stretch]]
+
+    @functools.cached_property
+    def _checks_of_feeds(self) -> list[Step]:
+        made = {key for step in self.steps for key in step.outputs}
+        return [
+            step
+            for step in self.steps
+            if step.action.check and not step.guards and made.isdisjoint(step.inputs)
+        ]
+
+    def check(self, feeds: Mapping[Any, Any]) -> None:
+        """Show the feeds to the steps that take them, while the host still knows their values."""
+        for step in self._checks_of_feeds:
+            arguments = [feeds.get(key, self.constants.get(key)) for key in step.inputs]
+            if step.action.check and all(isinstance(x, np.ndarray | kr.Tensor) for x in arguments):
+                with blaming(step.type, step.name):
+                    step.action.check(arguments)
 
     def release(self, position: int, values: dict[Key, Value]) -> None:
         """Drop the inputs of a step that no later one needs."""

@@ -188,10 +188,12 @@ class Session:
     ) -> dict[Any, T]:
         placement = self._placement()
         inputs: dict[Any, Value] = {}
-        for tensor, value in checked_feeds(self.graph, feeds, placement.narrow).items():
+        checked = checked_feeds(self.graph, feeds, placement.narrow)
+        for tensor, value in checked.items():
             upload = partial(placement.upload, what=f"the feed for {tensor.name!r}")
             inputs[tensor] = as_value(each_array(upload, value))
         schedule, executors = self._prepared(wanted, list(inputs))
+        schedule.check(checked)
         executor = executors.get(placement) or executors.setdefault(
             placement, Executor(schedule, placement, self._expects_lengths(inputs))
         )

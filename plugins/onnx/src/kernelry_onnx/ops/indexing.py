@@ -1,6 +1,6 @@
 """Gathers and scatters. A negative index counts from the end.
 
-An index that is out of range is an error if the host knows it, as it does a position that comes
+An index that is out of range is an error if the host knows it, as it does a feed, or a position
 from a shape. One on the device reads 0 and writes nothing, as everywhere in kernelry.
 """
 
