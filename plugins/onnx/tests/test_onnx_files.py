@@ -247,6 +247,14 @@ def test_a_wrong_feed_is_named(tmp_path, feeds, cause):
         model.run(feeds)
 
 
+def test_a_fed_index_out_of_range_is_named(tmp_path):
+    text = "g (int64[n] ids) => (y) <float[3] table = {5, 6, 7}> { y = Gather(table, ids) }"
+    model = kg.load(saved(tmp_path, parsed(text)))
+    assert model.run({"ids": [2, -3]})["y"].tolist() == [7, 5]
+    with pytest.raises(kr.IndexingError, match="index 3 is out of range"):
+        model.run({"ids": [0, 3]})
+
+
 def write_checkpoint(file):
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr("model/data.pkl", pickle.dumps({}))
@@ -261,6 +269,8 @@ OTHER_KINDS = {
     "PyTorch checkpoint.*torch.onnx.export": pickle.dumps(0x1950A86A20F9469CFC6C, 2),
     "weights manifest with no graph": json.dumps(GROUPS).encode(),
     "manifest of sharded weights": b'{"metadata": {}, "weight_map": {}}',
+    "NumPy array.*--input": b"\x93NUMPY\1\0",
+    "ONNX model as text": onnx.printer.to_text(parsed("g (float x) => (x) {}")).encode(),
     "Git LFS": b"version https://git-lfs.github.com/spec/v1\n",
 }
 
@@ -272,6 +282,14 @@ def test_a_file_of_another_kind_is_named_whatever_it_is_called(tmp_path, kind, n
     contents(file) if callable(contents) else file.write_bytes(contents)
     with pytest.raises(kg.ModelFileError, match=kind):
         kg.load(file)
+
+
+def test_a_file_that_goes_with_a_model_names_that(tmp_path):
+    saved(tmp_path, adding(), "voice.onnx")
+    for name, data in ("voice.onnx.json", b'{"audio": 1}'), ("voice.onnx_data", WEIGHTS.tobytes()):
+        (tmp_path / name).write_bytes(data)
+        with pytest.raises(kg.ModelFileError, match=r"belongs to the model voice\.onnx;"):
+            kg.load(tmp_path / name)
 
 
 def test_a_model_json_with_weights_alone_is_named(tmp_path):
@@ -325,6 +343,18 @@ def test_run_takes_numbers_and_writes_sound(tmp_path):
         assert np.frombuffer(sound.readframes(9), np.int16).tolist() == [0, 16384, -32767]
     with pytest.raises(kr.InvalidArgumentError, match="--sample-rate"):
         invoke(*command, tmp_path / "y.wav")
+
+
+def test_run_takes_the_arrays_of_an_archive(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = saved(tmp_path, parsed("g (float[2] a, float[2] b) => (y) { y = Sub(a, b) }"))
+    np.savez("feeds.npz", b=[1, 2], a=[5, 9])
+    invoke("run", file, "--input", "feeds.npz", "--out", "y.npz")
+    invoke("run", file, "--input", "a=y.npz", "--input", "b=feeds.npz", "--out", "z.npz")
+    with np.load("z.npz") as results:
+        assert results["y"].tolist() == [3, 5]
+    with pytest.raises(kr.InvalidArgumentError, match="'a' is given twice"):
+        invoke("run", file, "--input", "feeds.npz", "--input", "a=y.npz")
 
 
 def test_a_model_runs_without_onnx_runtime_and_no_other_work_imports_onnx(tmp_path):

@@ -28,6 +28,16 @@ def _read_array(file: Path) -> Array:
         ) from None
 
 
+def _read_archive(file: Path) -> dict[str, Array]:
+    try:
+        with np.load(file) as archive:
+            return dict(archive)
+    except Exception as error:
+        raise kr.InvalidArgumentError(
+            f"{file} is not a complete .npz file of numbers ({error}); write it with numpy.savez"
+        ) from None
+
+
 def _source(text: str) -> Any:
     """Return a file's path, or the numbers that stand in its place."""
     file = Path(text).expanduser()
@@ -44,11 +54,13 @@ def _source(text: str) -> Any:
 
 
 def input_sources(arguments: Sequence[str], inputs: Sequence[str]) -> dict[str, Any]:
-    """Parse each `NAME=FILE.npy` or `NAME=NUMBERS`. A model's only input needs no name."""
+    """Parse each `NAME=FILE.npy`, `NAME=NUMBERS` or `FILE.npz`. An only input needs no name."""
     files = {}
     for argument in arguments:
         name, equals, file = argument.partition("=")
-        if not equals:
+        if not equals and argument.lower().endswith(".npz"):
+            name = file = argument
+        elif not equals:
             if len(inputs) != 1:
                 raise kr.InvalidArgumentError(
                     f"expected --input NAME=FILE.npy, not {argument!r}; the inputs are {inputs}"
@@ -61,8 +73,26 @@ def input_sources(arguments: Sequence[str], inputs: Sequence[str]) -> dict[str, 
 
 
 def read_feeds(sources: Mapping[str, Any]) -> dict[str, Any]:
-    """Read those inputs that are .npy files."""
-    return {name: _read_array(x) if isinstance(x, Path) else x for name, x in sources.items()}
+    """Read those inputs that are files. An .npz file names its own arrays, or holds one."""
+    feeds: dict[str, Any] = {}
+    for name, source in sources.items():
+        found = {name: source}
+        if isinstance(source, Path) and source.suffix.lower() == ".npz":
+            found = _read_archive(source)
+            if Path(name).expanduser() != source:
+                found = {name: _member(found, name, source)}
+        elif isinstance(source, Path):
+            found = {name: _read_array(source)}
+        if twice := found.keys() & feeds.keys():
+            raise kr.InvalidArgumentError(f"the input {min(twice)!r} is given twice")
+        feeds |= found
+    return feeds
+
+
+def _member(arrays: Mapping[str, Array], name: str, file: Path) -> Array:
+    if name not in arrays and len(arrays) != 1:
+        raise kr.InvalidArgumentError(f"{file} has no array {name!r}, but {[*arrays]!r:.200}")
+    return arrays[name] if name in arrays else next(iter(arrays.values()))
 
 
 def flattened(results: Mapping[str, Any]) -> dict[str, Array]:

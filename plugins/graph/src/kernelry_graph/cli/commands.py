@@ -18,7 +18,7 @@ from kernelry_graph.cli.array_files import (
 ModelPath = Annotated[Path, typer.Argument(help="A model's file or folder.")]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", help="NAME=FILE.npy, or numbers as in NAME=1.5; repeatable."),
+    typer.Option("--input", help="NAME=FILE.npy, NAME=[1,2] or FILE.npz; repeatable."),
 ]
 Outputs = Annotated[
     list[str] | None,
@@ -66,7 +66,7 @@ def run(
         int | None, typer.Option(min=1, max=768_000, help="Samples a second, for a .wav file.")
     ] = None,
 ) -> None:
-    """Run a model on .npy files."""
+    """Run a model on .npy or .npz files."""
     from kernelry_graph.cli.inspection import table
     from kernelry_graph.runtime.loading import load
 

@@ -20,6 +20,8 @@ _MANIFEST = (
 )
 _SHARDS = f"the manifest of sharded weights, with no graph; {_GENERATE}, or else {_EXPORT}"
 
+_ONNX_TEXT = "an ONNX model as text; convert it with onnx.save(onnx.load(FILE), 'model.onnx')"
+
 _BEGINNINGS = {
     rb"GGUF": _GGUF,
     rb'.{4}\0{4}\{\s*["}]': _SAFETENSORS,
@@ -27,12 +29,15 @@ _BEGINNINGS = {
     rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9c": _PYTORCH,
     rb"version https://git-lfs": "a Git LFS pointer; fetch the file with git lfs pull",
     rb"(?i)\s*<(!doctype html|html)": "a web page, not the JSON or model that it shows",
+    rb"\x93NUMPY": "a NumPy array; name the model first, and give the array with --input",
+    rb'\s*(<\s*ir_version:|ir_version:|\{\s*"ir_?[vV]ersion")': _ONNX_TEXT,
     rb"\x1f\x8b": "a gzip archive; unpack it first",
     rb".{4}ORTM": "a model in ONNX Runtime's own format; use the .onnx file that it was made from",
     rb'\s*\{.*?"weight_map"': _SHARDS,
     rb'\s*\[\s*\{.*?"(paths|weights)"': _MANIFEST,
 }
 _SUFFIXES = {".safetensors": _SAFETENSORS, ".gguf": _GGUF, ".pt": _PYTORCH, ".pth": _PYTORCH}
+_COMPANION = re.compile(r"(.+\.onnx)[._].+")  # External data, or a voice's settings.
 _WEIGHTS_IN_A_FOLDER = ("*.safetensors", "*.gguf", "*.pt", "*.pth", "pytorch_model.bin")
 
 WEIGHTS_MANIFEST = f"this is {_MANIFEST}"
@@ -47,7 +52,9 @@ def by_contents(file: Path) -> str | None:
 
 
 def by_name(file: Path) -> str | None:
-    """Say what a file is by its suffix, for one that has failed to open."""
+    """Say what a file is by its name, for one that has failed to open."""
+    if (found := _COMPANION.fullmatch(file.name)) and file.with_name(found[1]).is_file():
+        return f"this belongs to the model {found[1]}; name that file"
     kind = _SUFFIXES.get(file.suffix.lower())
     return kind and f"this is {kind}"
 
