@@ -54,6 +54,7 @@ def _norms(kit: "Kit") -> None:
         cases.add(normal(2, 3, 37), normal(37), normal(37)).add(normal(0, 5), normal(5))
         cases.add(normal(3, 12), normal(12), epsilon=0.1, centred=False)
         cases.using(gradient=False).add(normal(1031, 136), normal(136), normal(136))
+        cases.using(gradient=False).add(normal(2, 8201), normal(8201), normal(8201))
     saving.refuses(normal(2, 3), normal(2))
     saved = kit.kernel("kernelry.NormWithStatisticsGrad", references.norm_with_statistics_grad)
     saved.add(*[normal(2, 3, 5)] * 2, normal(5), normal(2, 3), normal(2, 3))

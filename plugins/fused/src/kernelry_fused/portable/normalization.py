@@ -8,6 +8,7 @@ from typing import Any
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_fused.kernels.channels import View
 from kernelry_fused.kernels.checks import wide_dtype
 from kernelry_fused.kernels.normalization import (
     LayerNorm,
@@ -18,6 +19,7 @@ from kernelry_fused.kernels.normalization import (
     RMSNormGrad,
     is_centred,
 )
+from kernelry_fused.portable import moments
 from kernelry_fused.portable.rows import sum_rows, threads_for
 
 _MOST_COLUMNS_A_THREAD = 32
@@ -169,10 +171,42 @@ def _backward(
             partial_sums[column, group.id] = part
 
 
+def _long_element(
+    i: kp.Value,
+    x: kp.Input,
+    table: kp.Input,
+    weight: kp.Input,
+    bias: kp.Input | None,
+    *,
+    view: View,
+) -> kp.Value:
+    centred, row = moments.centred(i, x, table, view)
+    y = centred * table[moments.FACTOR, row] * weight[i % view.after]
+    return y if bias is None else y + bias[i % view.after]
+
+
+def _shift_and_scale(i: kp.Value, table: kp.Input) -> tuple[kp.Value, kp.Value]:
+    return table[moments.FIRST, i] + table[moments.REST, i], table[moments.FACTOR, i]
+
+
+def _long_norm(plan: kp.Plan, x: kp.Array, weight: kp.Array, bias: kp.Array | None) -> Any:
+    """For rows that no group's registers hold: a pass for the statistics, and one to finish."""
+    view = View(1, 1, x.size // weight.size, 1, weight.size)
+    (table,) = moments.statistics(plan, view, x, None, None, centres=is_centred(plan.call))
+    y = plan.map(_long_element, x.meta, x, table, weight, bias, view=view)
+    return (
+        (y, *plan.map(_shift_and_scale, plan.call.outputs[1:], table)) if plan.call.several else y
+    )
+
+
+def _fits(plan: kp.Plan, width: int) -> bool:
+    return width <= threads_for(plan, width) * _MOST_COLUMNS_A_THREAD
+
+
 def _teams(plan: kp.Plan, rows: int, width: int) -> tuple[int, int]:
     """How many teams a group has, and how many threads each of those."""
     team_size = threads_for(plan, width)
-    if width > team_size * _MOST_COLUMNS_A_THREAD:
+    if not _fits(plan, width):
         raise kr.Declined("a row does not fit in a workgroup's registers")
     if rows < _MANY_ROWS:
         return 1, team_size
@@ -186,6 +220,8 @@ def _teams(plan: kp.Plan, rows: int, width: int) -> tuple[int, int]:
 @kp.plan(NormWithStatistics)
 def norm(plan: kp.Plan, x: kp.Array, weight: kp.Array, bias: kp.Array | None = None) -> Any:
     rows = x.size // weight.size
+    if not _fits(plan, weight.size):
+        return _long_norm(plan, x, weight, bias)
     teams, team_size = _teams(plan, rows, weight.size)
     sizes = {"groups": kp.ceil_div(rows, teams), "threads": teams * team_size}
     outputs = plan.call.outputs if plan.call.several else x.meta
