@@ -13,9 +13,10 @@ from kernelry_portable.tuned.patches import PRODUCTS
 from kernelry_portable.tuned.planning import plan_product, rates_for, seconds_in_tiles
 
 _MOST_SCRATCH_ELEMENTS = 1 << 28
-# Winograd's method rounds more and spreads a NaN over its block, so it must save real time.
+# Winograd's method rounds more and has more programs to compile, so it must save real time.
 LEAST_WORK_FOR_WINOGRAD = 1 << 28
-_LEAST_CHANNELS_FOR_WINOGRAD = 16
+# Sums of up to 256 products stay exact where the numbers allow: integer convolutions rely on it.
+_LEAST_CHANNELS_FOR_WINOGRAD = 32
 
 
 class _Method(NamedTuple):

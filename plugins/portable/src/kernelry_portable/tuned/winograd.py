@@ -5,14 +5,17 @@ values at 36 points. There the convolution only mixes channels, with a group for
 """
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_portable.kernels.windows import Place
 from kernelry_portable.tuned.patches import PRODUCTS, Images, pointwise
 from kernelry_portable.tuned.planning import plan_product
 
@@ -59,6 +62,17 @@ class _Blocks(NamedTuple):
         return (outer * POINTS + row * 6 + column) * self.channels + channel
 
 
+def _corner(
+    geometry: kr.Geometry, channels: int, block: kp.Value
+) -> tuple[kp.Value, tuple[kp.Value, kp.Value], kp.Value]:
+    """A block's image, first output pixel and channel. Neighbours in memory have near numbers."""
+    if geometry.channels_last:
+        image, down, across, channel = kp.unravel(block, (*_grid(geometry), channels))
+    else:
+        channel, image, down, across = kp.unravel(block, (channels, *_grid(geometry)))
+    return image, (down * BLOCK, across * BLOCK), channel
+
+
 def _image_blocks(geometry: kr.Geometry, name: str) -> _Blocks:
     is_input, last = name == "x", geometry.channels_last
     size = geometry.in_size if is_input else geometry.out_size
@@ -67,11 +81,8 @@ def _image_blocks(geometry: kr.Geometry, name: str) -> _Blocks:
     top, left = geometry.pad_before if is_input else (0, 0)
 
     def locate(block: kp.Value, row: int, column: int) -> tuple[kp.Value, kp.Value]:
-        if last:
-            image, down, across, channel = kp.unravel(block, (*grid, channels))
-        else:
-            channel, image, down, across = kp.unravel(block, (channels, *grid))
-        y, x = down * BLOCK - top, across * BLOCK - left
+        image, (y, x), channel = _corner(geometry, channels, block)
+        y, x = y - top, x - left
         corner = image * images.image + channel * images.channel + images.offset((y, x))
         inside = (y + row >= 0) & (y + row < size[0]) & (x + column >= 0) & (x + column < size[1])
         return corner + images.offset((kp.value(row), kp.value(column))), inside
@@ -130,15 +141,18 @@ def by_winograd(
     def values_of(blocks: _Blocks) -> kr.Meta:
         return kr.Meta((POINTS * blocks.count,), out.dtype)
 
-    def launch(body: Callable[..., None], x: kp.Array, name: str) -> kp.Array:
+    def launch(body: Callable[..., None], name: str, *arrays: Any, **keywords: Any) -> kp.Array:
         blocks, matrix = cut(name)
         meta = out if name == wanted else values_of(blocks)
-        grid = {"groups": kp.ceil_div(blocks.count, _THREADS), "threads": _THREADS}
-        return plan.group(body, meta, x, **grid, blocks=blocks, matrix=matrix)
+        keywords |= {"groups": kp.ceil_div(blocks.count, _THREADS), "threads": _THREADS}
+        return plan.group(body, meta, *arrays, **keywords, blocks=blocks, matrix=matrix)
 
-    operands = [launch(_to_points, x, name) for name, x in given.items()]
+    operands = [launch(_to_points, name, x) for name, x in given.items()]
     product = PRODUCTS[wanted](at_points(geometry, wanted), values_of(cut(wanted)[0]), POINTS)
-    return launch(_from_points, plan_product(plan, product, *operands), wanted)
+    points = plan_product(plan, product, *operands)
+    # Nearly every pixel reaches every tap, so a filter's gradient has nothing to mend.
+    sources = [None, None] if wanted == "filter" else given.values()
+    return launch(_from_points, wanted, points, *sources, geometry=sliding, is_turned=wanted == "x")
 
 
 def _both_ways(matrix: Matrix, block: Sequence[Sequence[kp.Value]]) -> list[list[kp.Value]]:
@@ -173,13 +187,49 @@ def _to_points(
 
 
 def _from_points(
-    group: kp.Group, points: kp.Input, result: kp.Output, *, blocks: _Blocks, matrix: Matrix
+    group: kp.Group,
+    points: kp.Input,
+    images: kp.Input | None,
+    filter: kp.Input | None,
+    result: kp.Output,
+    *,
+    blocks: _Blocks,
+    matrix: Matrix,
+    geometry: kr.Geometry,
+    is_turned: bool,
 ) -> None:
     number, side = group.id * _THREADS + group.thread, range(len(matrix))
     with kp.when(number < blocks.count):
         values = [[points[blocks.point(number, row, column)] for column in side] for row in side]
-        for row, line in enumerate(_both_ways([*zip(*matrix, strict=True)], values)):
+        block = _both_ways([*zip(*matrix, strict=True)], values)
+        if images is not None and filter is not None:
+            block = _mended(block, number, images, filter, geometry, is_turned)
+        for row, line in enumerate(block):
             for column in [0] if blocks.vectors else range(len(line)):
                 index, inside = blocks.locate(number, row, column)
                 with kp.when(inside):
                     result.write(index, line if blocks.vectors else [line[column]])
+
+
+def _mended(
+    block: list[list[kp.Value]],
+    number: kp.Value,
+    images: kp.Input,
+    filter: kp.Input,
+    geometry: kr.Geometry,
+    is_turned: bool,
+) -> list[list[kp.Value]]:
+    """The block, by the plain sum if it isn't finite: one NaN or infinity spoils all of it."""
+    is_finite = kp.isfinite(functools.reduce(operator.add, (x for line in block for x in line)))
+    totals = [[kp.var(kp.where(is_finite, x, 0.0)) for x in line] for line in block]
+    image, (y, x), channel = _corner(geometry, geometry.out_channels, number)
+    (top, left), terms = geometry.pad_before, 9 * geometry.in_channels
+    for step in kp.range(kp.where(is_finite, 0, terms), limit=terms):
+        member, down, across = kp.unravel(step, (geometry.in_channels, 3, 3))
+        turned = 2 - down, 2 - across, channel, member
+        weight = filter[turned if is_turned else (down, across, member, channel)]
+        for row, line in enumerate(totals):
+            for column, total in enumerate(line):
+                place = Place(image, (y + down + row - top, x + across + column - left), member)
+                total += images.get(place.coordinates(geometry)) * weight
+    return [[total.get() for total in line] for line in totals]
