@@ -9,6 +9,7 @@ import pytest
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_portable.kernels.division import corrected
 
 # No two of these have a subnormal product or quotient, which a device may flush.
 VALUES = [0.0, -0.0, 1.0, -1.0, 3.0, 0.1, -7.5, 1e-8, 1e8, -1e8, 1e-25, 1e25, -1e25, 100.0, -200.0]
@@ -112,6 +113,16 @@ def run_map(launch, body, shape, *arrays):
 
 def test_a_kernel_gives_what_numpy_gives(backend, launch):
     assert_as_numpy(run_map(launch, each_formula, (len(FORMULAS), A.size), A, B, C))
+
+
+def test_a_quotient_that_a_gpu_leaves_some_ulp_off_is_rounded_correctly(backend, launch):
+    random = np.random.default_rng(0)
+    a, b = np.float32(random.standard_normal((2, 20000)) * 10 ** random.uniform(-8, 8, (2, 20000)))
+    a[:255], b[:255] = np.arange(0.5, 255) * 3, 3  # The ties of a quantiser.
+    rough = ((a / b).view(np.int32) + random.integers(-3, 4, a.size, np.int32)).view(np.float32)
+    got = run_map(launch, lambda i, *xs: corrected(*(x[i] for x in xs)), a.shape, a, b, rough)
+    np.testing.assert_array_equal(got, a / b)
+    np.testing.assert_array_equal((kr.asarray(a) / kr.asarray(b)).numpy(), a / b)
 
 
 @pytest.mark.parametrize("unroll", [False, True])

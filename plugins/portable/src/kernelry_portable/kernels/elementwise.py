@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_portable.kernels.division import divide
 from kernelry_portable.language.formats import format_of
 from kernelry_portable.language.values import decode, encode
 from kernelry_standard import SELU_ALPHA, SELU_SCALE
@@ -110,7 +111,7 @@ _BODIES: dict[str, Callable[..., kp.Value]] = {
     "NotEqual": operator.ne,
     "Pow": kp.power,
     "Prelu": lambda x, alpha: kp.where(x > 0, x, alpha * x),
-    "RealDiv": operator.truediv,
+    "RealDiv": divide,
     "Reciprocal": lambda x: 1 / x,
     "Relu": lambda x: kp.maximum(x, 0),
     "Relu6": lambda x: kp.clip(x, 0, 6),

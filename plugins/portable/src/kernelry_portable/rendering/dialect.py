@@ -80,7 +80,8 @@ class Dialect:
         has_short_shared: Whether `frame` and the templates take shared arrays of "float16" and
             "uint16", as far as buffers can have those.
         has_open_edges: Whether `exp`, `sqrt` and the like are right only for finite arguments and
-            results, so that the rest must be mended. The template "hidden_zero" implies it.
+            results, and a division within a few ulp, so that the rest must be mended. The template
+            "hidden_zero" implies it.
         subgroup_size: With the template "shuffle_xor", the fewest threads that the compiler may
             put in a subgroup, or 32 if that is less. A trial on the device may lower it.
         formats: Its own ways to decode and encode the elements of some dtypes.
