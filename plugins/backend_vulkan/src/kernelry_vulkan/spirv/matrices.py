@@ -1,11 +1,12 @@
 """Cooperative matrices: a subgroup's fragments, which are loaded from shared memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from kernelry_vulkan.spirv.arithmetic import operate
-from kernelry_vulkan.spirv.memory import Array, access_of, place_of
-from kernelry_vulkan.spirv.module import FLOAT32, Module, Type, Value
+from kernelry_vulkan.spirv.arithmetic import bitcast, component, operate, vector
+from kernelry_vulkan.spirv.control import branch, variable
+from kernelry_vulkan.spirv.memory import SIXTEEN_BYTES, Array, access_of, place_of, store
+from kernelry_vulkan.spirv.module import FLOAT32, UINT32, Module, Type, Value
 from kernelry_vulkan.spirv.numbers import Scope, Space
 
 _USES = {"a": 0, "b": 1, "sums": 2}
@@ -48,6 +49,50 @@ def _zeros(module: Module, rows: int, columns: int) -> Matrix:
     return sums
 
 
+def _filled(module: Module, matrix: Matrix, elements: Iterable[Value]) -> Matrix:
+    """Set a thread's elements, in an order that only the driver knows."""
+    whole = module.declare_constant("Undef", matrix.type_id)
+    for position, element in enumerate(elements):
+        whole = module.result("CompositeInsert", matrix.type_id, element.id, whole, position)
+    module.emit("Store", matrix.pointer, whole)
+    return matrix
+
+
+def _sums(module: Module, rows: int, columns: int, *elements: Value) -> Matrix:
+    return _filled(module, _declare(module, "sums", FLOAT32, rows, columns), elements)
+
+
+def _operand(module: Module, element: Type, rows: int, depth: int, *words: Value) -> Matrix:
+    elements: Iterable[Value] = words
+    if element.bits == 16:
+        pairs = (bitcast(module, word, element._replace(lanes=2)) for word in words)
+        elements = (component(module, pair, half) for pair in pairs for half in range(2))
+    return _filled(module, _declare(module, "a", element, rows, depth), elements)
+
+
+def _element(module: Module, sums: Matrix, position: int) -> Value:
+    return module.compute("CompositeExtract", FLOAT32, sums.get(module), position)
+
+
+def _fetch(module: Module, array: Array, index: Value, is_wanted: Value) -> Value:
+    """Return 16 bytes from an element on, or zeros. Unlike a select, this waits for no load."""
+    fetched = variable(module, vector(module, *[module.constant(0, UINT32)] * 4))
+
+    def load() -> None:
+        shift = module.constant((128 // array.element.bits).bit_length() - 1)
+        place = place_of(module, array, operate("shift_right", module, index, shift), SIXTEEN_BYTES)
+        access = access_of(module, array, SIXTEEN_BYTES, writes=False)
+        fetched.set(module, module.compute("Load", SIXTEEN_BYTES, place, *access))
+
+    branch(module, is_wanted, load)
+    return fetched.get(module)
+
+
+def _put(module: Module, array: Array, index: Value, fetched: Value) -> None:
+    quad = operate("shift_right", module, index, module.constant(2))
+    store(module, array, quad, bitcast(module, fetched, array.held))
+
+
 def _load(
     module: Module,
     use: str,
@@ -81,6 +126,11 @@ def _store(module: Module, sums: Matrix, array: Array, index: Value, pitch: Valu
 
 FUNCTIONS: dict[str, Callable[..., object]] = {
     "matrix_zeros": _zeros,
+    "matrix_sums": _sums,
+    "matrix_a": _operand,
+    "matrix_element": _element,
+    "matrix_fetch": _fetch,
+    "matrix_put": _put,
     "matrix_load": _load,
     "matrix_multiply": _multiply,
     "matrix_store": _store,

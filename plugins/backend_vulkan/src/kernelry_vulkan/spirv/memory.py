@@ -11,6 +11,8 @@ from kernelry_vulkan.spirv.numbers import Scope, Space
 
 _ALIGNED, _MAKE_AVAILABLE, _MAKE_VISIBLE, _NOT_PRIVATE = 0x2, 0x8, 0x10, 0x20
 _ACQUIRE_AND_RELEASE, _BUFFER_MEMORY, _SHARED_MEMORY = 0x8, 0x40, 0x100
+#: How the operands of matrices are moved, whatever their elements are.
+SIXTEEN_BYTES = UINT32._replace(lanes=4)
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ class Arguments:
         qualities += ["Coherent"] if is_exchanged and not module.has_memory_model else []
         address, views = self._address(module, position), {}
         # Each view comes from the address: some drivers get casts between pointers wrong.
-        for of in dict.fromkeys((held, element._replace(lanes=4 if layout == "vector" else 1))):
+        seen_as = [held, element._replace(lanes=4 if layout == "vector" else 1)]
+        for of in dict.fromkeys(seen_as + [SIXTEEN_BYTES] * module.has_memory_model):
             stride = of.bits * of.lanes // 8
             run = module.declare("TypeRuntimeArray", module.type_id(of), ArrayStride=stride)
             pointer_type = module.pointer_to(Space.PHYSICAL, module.block_of(run, *qualities))
@@ -156,7 +159,7 @@ def _load(module: Module, array: Array, index: Value, lanes: int = 1) -> Value:
     return module.compute("Load", of, place, *access_of(module, array, of, writes=False))
 
 
-def _store(module: Module, array: Array, index: Value, new: Value) -> None:
+def store(module: Module, array: Array, index: Value, new: Value) -> None:
     """Store an element, or the `index`-th four if given a vector."""
     if not array.is_writable:
         raise TypeError("this buffer is declared only to be read")
@@ -206,7 +209,7 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "shared": shared,
     "load": _load,
     "load4": functools.partial(_load, lanes=4),
-    "store": _store,
+    "store": store,
     **{f"atomic_{op.lower()}": functools.partial(_atomic, op) for op in ("Add", "Max", "Min")},
     "update": _update,
     "shared_barrier": functools.partial(_barrier, _SHARED_MEMORY),

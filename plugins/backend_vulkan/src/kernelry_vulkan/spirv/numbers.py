@@ -8,12 +8,13 @@ def _numbered(listing: str) -> dict[str, int]:
 
 
 OPCODES = _numbered("""
-    Extension=10 ExtInstImport=11 ExtInst=12 MemoryModel=14 EntryPoint=15 ExecutionMode=16
+    Undef=1 Extension=10 ExtInstImport=11 ExtInst=12 MemoryModel=14 EntryPoint=15 ExecutionMode=16
     Capability=17 TypeVoid=19 TypeBool=20 TypeInt=21 TypeFloat=22 TypeVector=23 TypeArray=28
     TypeRuntimeArray=29 TypeStruct=30 TypePointer=32 TypeFunction=33 ConstantTrue=41
     ConstantFalse=42 Constant=43 ConstantComposite=44 Function=54 FunctionEnd=56 Variable=59 Load=61
     Store=62 AccessChain=65 Decorate=71 MemberDecorate=72 VectorExtractDynamic=77
-    CompositeConstruct=80 CompositeExtract=81 ConvertFToU=109 ConvertFToS=110 ConvertSToF=111
+    CompositeConstruct=80 CompositeExtract=81 CompositeInsert=82
+    ConvertFToU=109 ConvertFToS=110 ConvertSToF=111
     ConvertUToF=112 UConvert=113 SConvert=114 FConvert=115 Bitcast=124 SNegate=126 FNegate=127
     IAdd=128 FAdd=129 ISub=130 FSub=131 IMul=132 FMul=133 UDiv=134 FDiv=136 UMod=137
     UMulExtended=151 LogicalEqual=164 LogicalNotEqual=165 LogicalOr=166 LogicalAnd=167

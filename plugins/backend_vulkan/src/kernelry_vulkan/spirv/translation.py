@@ -43,7 +43,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 # The arguments that are taken as they stand: as Python's numbers, or as variables.
 _UNREAD = {
     **dict.fromkeys(("literal", "buffer", "scalar", "shared", "assign"), 1),
-    "matrix_zeros": 2,
+    **dict.fromkeys(("matrix_zeros", "matrix_sums", "matrix_element"), 2),
+    "matrix_a": 3,
     "matrix_load": 4,
 }
 _MISTAKES = (

@@ -45,14 +45,15 @@ LANES = 4
 SUBGROUP_SIZES = (32, 16, 8, 4)
 ATOMICS = frozenset({"atomic_add", "atomic_max", "atomic_min"})
 WRITES = ATOMICS | {"store", "store4", "store_bits"}
-READS = frozenset({"load", "load4", "matrix_address"})
+READS = frozenset({"load", "load4", "matrix_address", "matrix_fetch"})
 #: The elements that an access touches, where that is more than one.
-WIDTHS = {"load4": LANES, "store4": LANES, "matrix_address": 2 * LANES}
+WIDTHS = {"load4": LANES, "store4": LANES, "matrix_address": 2 * LANES, "matrix_fetch": 2 * LANES}
 #: The statements that tiles become in a dialect with matrix instructions.
 MATRIX_OPS = frozenset(
     {"matrix_zeros", "matrix_sums", "matrix_element", "matrix_store", "matrix_multiply"}
     | {"matrix_a", "matrix_assign", "matrix_load_a", "matrix_load_b"}
     | {"matrix_address", "matrix_copy", "matrix_commit", "matrix_wait"}
+    | {"matrix_fetch", "matrix_put"}
 )
 # Updating a float is a compare-and-swap loop, in which neighbouring threads take turns.
 _ATOMIC_RETRIES = 64

@@ -121,7 +121,7 @@ class Target:
         natives: The optional operations that it has.
         storages: How its buffers hold each dtype.
         locate: Whether to remember the author's line of each access.
-        fragments: Its matrix instructions, of which `trusts` says whether one works there.
+        fragments: Its matrix instructions. `proven` gives one as it works there, or else None.
         vectorizes: Whether a large map may have a program of its own that moves vectors.
     """
 
@@ -130,7 +130,7 @@ class Target:
     storages: Storages = field(default_factory=Storages)
     locate: bool = False
     fragments: Sequence[Fragments] = ()
-    trusts: Callable[[Fragments], bool] = lambda _: True
+    proven: Callable[[Fragments], Fragments | None] = lambda each: each
     vectorizes: bool = True
 
     def itemsize(self, dtype: DType) -> int:

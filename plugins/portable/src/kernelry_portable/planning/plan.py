@@ -163,7 +163,7 @@ class Plan:
     def has_matrix_cores(self, dtype: kr.DType) -> bool:
         """Whether `kp.dot` in this dtype can become matrix instructions that work on the device."""
         name, target = kr.dtypes.dtype_name(dtype), self._target
-        return any(each.dtype == name and target.trusts(each) for each in target.fragments)
+        return any(each.dtype == name and target.proven(each) for each in target.fragments)
 
     def shares_words(self, dtype: kr.DType) -> bool:
         """Whether a lone store of such an element is slow, since neighbours share its word."""

@@ -120,13 +120,15 @@ def target_of(backend: ShaderRuntime) -> Target:
     if backend not in _proven or _proven[backend].offered is not backend.dialect._natives:
         _proven[backend] = _Proven(backend)
     target = replace(target_for(backend.dialect, backend.limits), natives=_proven[backend])
-    return replace(target, trusts=functools.partial(_trusts, weakref.ref(backend), target))
+    return replace(target, proven=functools.partial(_as_proven, weakref.ref(backend), target))
 
 
-def _trusts(started: Callable[[], Any], target: Target, fragments: Fragments) -> bool:
-    from kernelry_portable.planning.matrix_trial import works  # Few programs need it.
+def _as_proven(
+    started: Callable[[], Any], target: Target, fragments: Fragments
+) -> Fragments | None:
+    from kernelry_portable.planning.matrix_trial import working_form  # Few programs need it.
 
-    return works(started(), target, fragments)
+    return working_form(started(), target, fragments)
 
 
 def _verdict(backend: ShaderRuntime, checks: dict[str, _Check]) -> list[str]:

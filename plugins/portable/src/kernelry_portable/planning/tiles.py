@@ -46,7 +46,7 @@ def for_threads(work: Pass, target: Target, threads: int | None) -> Pass:
         return with_nodes(_adopt)
     survey, most = Survey(nodes), min(limits.group_size, limits.group_shape[0])
     dtypes = {kr.dtypes.dtype_name(product.detail) for product in survey.products}
-    offered = (each for each in target.fragments if each.dtype in dtypes and target.trusts(each))
+    offered = filter(None, (target.proven(f) for f in target.fragments if f.dtype in dtypes))
     layout = survey.choose_layout(offered, most, threads)
     room = max(limits.shared_bytes, layout.fragments.shared_bytes if layout.fragments else 0)
 

@@ -9,6 +9,7 @@ def matrix_instruction(printer: Accesses, node: Node) -> None:
     """Print a statement, which may declare the name that its node then stands for."""
     operands = [bare(printer.take(arg)) for arg in node.args]
     fields = {name: str(given) for name, given in node.fields.items()}
+    fields["operands"] = ", ".join(operands)
     variants = [fields[name] for name in ("order", "dtype") if name in fields]
     if node.detail is not None:
         array = printer.arrays[node.detail]

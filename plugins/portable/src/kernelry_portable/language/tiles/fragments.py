@@ -14,8 +14,8 @@ Steps: TypeAlias = tuple[tuple[int, int], ...]
 class Fragments:
     """A matrix instruction: a subgroup adds [rows, depth] by [depth, columns] to float32 sums.
 
-    Without `lanes` and `elements` the fragments are opaque, and their sums are read through shared
-    memory. With them, threads compute on the sums where they are.
+    With `lanes` and `elements`, threads compute on the sums where they are. Without them, a probe
+    finds them on the device, or else the fragments are opaque: sums are read through shared memory.
 
     Attributes:
         dtype: The name of the operands' dtype: "float16", "bfloat16" or "float32".
@@ -24,6 +24,8 @@ class Fragments:
             columns) by which that bit moves the sums that the thread holds.
         elements: The same for each bit of a sum's number in its thread.
         shared_bytes: The shared memory that a group may use, if that is more than the limits say.
+        operand_elements: `elements` for a first operand, if they are in another order there; empty
+            if its threads do not hold what they do of the sums.
 
     >>> Fragments("float16", 16, 16, 16, threads=32).is_opaque
     True
@@ -37,6 +39,7 @@ class Fragments:
     lanes: Steps = ()
     elements: Steps = ()
     shared_bytes: int = 0
+    operand_elements: Steps | None = None
 
     def __post_init__(self) -> None:
         if problem := self._problem():
@@ -73,4 +76,6 @@ class Fragments:
         is_whole = sorted((*self.lanes, *self.elements)) == sorted(self._every_step())
         if not is_whole or 1 << len(self.lanes) != self.threads:
             return "lanes, one for each bit of a thread, and elements name each sum once"
+        if self.operand_elements and sorted(self.operand_elements) != sorted(self.elements):
+            return "operand_elements are the elements in some order"
         return None if sum(self.elements[0]) == 1 else "a thread's first two sums are neighbours"

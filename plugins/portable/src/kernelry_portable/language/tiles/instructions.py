@@ -34,7 +34,20 @@ class MatrixCores:
 
     def from_elements(self, shape: Shape, held: Held) -> Blocks:
         """Return the sums that hold these elements; the layout must be known."""
-        return {at: self._emit("matrix_sums", *self._of(held, *at)) for at in self._corners(shape)}
+        return {
+            (i, j): self._emit("matrix_sums", *(held[i + y, j + x] for y, x in self._elements))
+            for i, j in self._corners(shape)
+        }
+
+    def to_operands(self, shape: Shape, held: Held, dtype: DType) -> Blocks:
+        """Return the fragments of a first operand that has these elements."""
+        offsets, blocks = sums_of(self._fragments.operand_elements or self._layout.elements), {}
+        for i, j in self._corners(shape):
+            words = [Value(held[i + down, j + across]) for down, across in offsets]
+            if dtype.itemsize == 2:
+                words = [pack(*pair, dtype) for pair in zip(words[::2], words[1::2], strict=True)]
+            blocks[i, j] = self._emit("matrix_a", *words)
+        return blocks
 
     def to_elements(self, sums: Blocks) -> Held:
         held: Held = {}
@@ -44,14 +57,14 @@ class MatrixCores:
             held |= zip(offsets, found, strict=True)
         return held
 
-    def operands(self, a: Panel | Held, b: Panel, shape: Shape, along: int) -> Pair:
+    def operands(self, a: Panel | Blocks, b: Panel, shape: Shape, along: int) -> Pair:
         """Return the fragments for one inner step of a product of this shape."""
         rows, columns = (range(0, size, self._layout.span(axis)) for axis, size in enumerate(shape))
         row, column = (self._layout.first(axis, self._lane_bits) for axis in range(2))
         if isinstance(a, Panel):
             xs = {i: self._load("matrix_load_a", a, row + i, along) for i in rows}
         else:
-            xs = {i: self._packed(self._of(a, i, along), b.form.dtype) for i in rows}
+            xs = {i: a[i, along] for i in rows}
         return xs, {j: self._load("matrix_load_b", b, along, column + j) for j in columns}
 
     def multiply(self, sums: Blocks, operands: Pair) -> None:
@@ -66,15 +79,6 @@ class MatrixCores:
     def _corners(self, shape: Shape) -> Iterator[tuple[int, int]]:
         down, across = (range(0, size, self._layout.span(axis)) for axis, size in enumerate(shape))
         return itertools.product(down, across)
-
-    def _of(self, held: Held, i: int, j: int) -> list[Node]:
-        return [held[i + down, j + across] for down, across in self._elements]
-
-    def _packed(self, elements: list[Node], dtype: DType) -> Node:
-        words = [*map(Value, elements)]
-        if dtype.itemsize == 2:
-            words = [pack(*pair, dtype) for pair in zip(words[::2], words[1::2], strict=True)]
-        return self._emit("matrix_a", *words)
 
     def _load(self, op: str, panel: Panel, row: Operand, column: Operand) -> Node:
         index, order = panel.index(Place(value(row), value(column))), _ORDERS[panel.axis]

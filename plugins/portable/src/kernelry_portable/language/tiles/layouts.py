@@ -31,6 +31,9 @@ class Place(NamedTuple):
         row, column = (integers.form(each.node)[1] for each in self)
         return row * (shape[0] > 1), column * (shape[1] > 1)
 
+    def moved(self, down: int, across: int) -> Place:
+        return Place(self.row + down, self.column + across)
+
     def flipped(self, does_flip: bool = True) -> Place:
         return Place(self.column, self.row) if does_flip else self
 
@@ -123,13 +126,19 @@ def from_bits(weights: dict[int, int]) -> Value:
     return total
 
 
-def dealt_runs(shape: Shape, axis: int, longest: int) -> Iterator[Run]:
-    """Deal a tile out in runs along an axis, so that neighbouring threads touch adjacent memory."""
+def dealt_runs(shape: Shape, axis: int, longest: int, *, is_padded: bool = False) -> Iterator[Run]:
+    """Deal a tile out in runs along an axis, so that neighbouring threads touch adjacent memory.
+
+    Where short lines are padded by a run, eight neighbours take lines that lie in different banks.
+    """
     threads, thread = current().threads or 1, thread_id()
     length = math.gcd(shape[axis], longest)
     in_line, lines = shape[axis] // length, shape[1 - axis]
     for first in range(0, in_line * lines, threads):
-        if threads % in_line == 0:
+        if is_padded and in_line in (2, 4) and threads % (8 * in_line) == 0:
+            down = (thread // in_line) % (8 // in_line) * in_line + thread // 8 % in_line
+            line, run = thread // (8 * in_line) * 8 + down + first // in_line, thread % in_line
+        elif threads % in_line == 0:
             line, run = thread // in_line + first // in_line, thread % in_line
         else:
             line, run = divmod(thread + first, in_line)

@@ -45,6 +45,9 @@ class Lowering:
             for factor in self._staging.kept:
                 if factor.tile is node:
                     self._operands.ready[factor] = self._operands.keep(factor)
+            for factor in self._staging.held:
+                if factor.tile is node:
+                    self._products.hold(factor)
             if node.dtype is None and node.location and not node.bodies:
                 for each in Block(made[before:]).walk():
                     each.location = each.location if each.op in READS else node.location

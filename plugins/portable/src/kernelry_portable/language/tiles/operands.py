@@ -10,9 +10,9 @@ from typing import NamedTuple
 from kernelry_portable.language.builder import current
 from kernelry_portable.language.groups import barrier, shared
 from kernelry_portable.language.indexing import ceil_div
-from kernelry_portable.language.ir import Block, Node
+from kernelry_portable.language.ir import Block, Node, Shape
 from kernelry_portable.language.tiles.elements import Elements
-from kernelry_portable.language.tiles.layouts import Layout, Place, Run, dealt_runs
+from kernelry_portable.language.tiles.layouts import Layout, Run
 from kernelry_portable.language.tiles.panels import Deferred, Panel, Scratch, instruction
 from kernelry_portable.language.tiles.staging import Factor, Staging, slice_bytes, sliced
 from kernelry_portable.language.tiles.survey import Survey
@@ -43,12 +43,14 @@ class Operands:
         self._elements, self._scratch = elements, scratch
         self._trips: dict[Block, _Trip] = {}
         self._is_copying = False
+        # With one stage, the next trip's operands wait in registers.
+        self._lead = max(staging.stages - 1, 1)
 
     def keep(self, factor: Factor) -> Panel:
         """Stage a tile in memory of its own. It may be on its way until `settle` or a stream."""
         panel = self._new_panel(factor, 1, self._elements)
         is_free = factor.tile not in self._survey.bound
-        runs = dealt_runs(panel.shape, panel.axis, panel.longest_run) if is_free else ()
+        runs = panel.runs() if is_free else ()
         copies = [panel.copier(run, factor.tile, self._elements) for run in runs]
         if copies and all(copies):
             barrier(shared_only=True)
@@ -56,7 +58,7 @@ class Operands:
             self._copying("matrix_commit")
             self._is_copying = True
         else:
-            self._fill([(factor, panel, Place(value(0), value(0)))])
+            self._fill([(factor, panel, (0, 0))])
         return panel
 
     def settle(self) -> None:
@@ -82,7 +84,7 @@ class Operands:
                 shape, form = sliced(factor.tile.shape, axis, depth), factor.form
                 array = self._scratch.array(form.word, used + form.words(shape))
                 panels.append(Panel(array, used, shape, self._axis(factor, self._elements), form))
-                work.append((factor, panels[-1], Place(value(0), value(first)).flipped(not axis)))
+                work.append((factor, panels[-1], (0, first) if axis else (first, 0)))
                 used += form.words(shape)
             if work:
                 self._fill(work)
@@ -99,11 +101,11 @@ class Operands:
             self.settle()
             return
         barrier(shared_only=True)
-        for trip in range(stages - 1):
+        for trip in range(self._lead):
             copies, stores = self._fetch(loop, start + trip * step, trip < trips, trip)
             _finish(copies + stores)
             self._copying("matrix_commit")
-        self._await(stages - 2)
+        self._await(self._lead - 1)
 
     @contextmanager
     def trip(
@@ -114,7 +116,7 @@ class Operands:
         if not factors:
             yield
             return
-        stages, later = self._staging.stages, trip + self._staging.stages - 1
+        stages, later = self._staging.stages, trip + self._lead
         # They go where the last trip's were, which all threads have done with.
         copies, stores = self._fetch(loop, start + later * step, later < trips, later % stages)
         self._trips[current().blocks[-1]] = _Trip(factors, (trip + 1) % stages, copies, stores)
@@ -126,9 +128,11 @@ class Operands:
     def turn(self) -> None:
         """Let go of this trip's operands, and make the next one's `ready`."""
         factors, next_slot, copies, stores = self._trips.pop(current().blocks[-1])
+        if self._staging.stages == 1:
+            barrier(shared_only=True)
         _finish(copies + stores)
         self._copying("matrix_commit")
-        self._await(self._staging.stages - 2)
+        self._await(self._lead - 1)
         self.ready |= {each: self._slot(each, next_slot) for each in factors}
 
     def _await(self, batches_left: int) -> None:
@@ -156,29 +160,26 @@ class Operands:
         copies, stores = [], []
         for factor in self._staging.streamed[loop]:
             panel = self._slot(factor, slot)
-            for run in dealt_runs(panel.shape, panel.axis, panel.longest_run):
+            for run in panel.runs():
                 if copy := panel.copier(run, factor.tile, elements):
                     copies.append(copy)
                 else:
                     stores.append(panel.fetch(run, factor.tile, elements))
         return copies, stores
 
-    def _fill(self, work: Sequence[tuple[Factor, Panel, Place]]) -> None:
+    def _fill(self, work: Sequence[tuple[Factor, Panel, Shape]]) -> None:
         """Store the parts of tiles that begin at some corners, between two barriers."""
         barrier(shared_only=True)
         for (tile, _), panel, corner in work:
-            if tile in self._survey.bound:
-                runs = [
-                    _moved(run, corner, -1) for run in self._layout.runs(tile.shape, panel.axis)
-                ]
-            else:
-                runs = [*dealt_runs(panel.shape, panel.axis, panel.longest_run)]
-            for places, is_own in runs:
-                for at, size in zip(places[0], panel.shape, strict=True):
-                    is_own &= (at >= 0) & (at < size)
+            part = replace(panel, corner=corner)
+            if tile not in self._survey.bound:
+                _finish([part.fetch(run, tile, self._elements) for run in part.runs()])
+                continue
+            for places, is_own in self._layout.runs(tile.shape, panel.axis):
+                for at, first, size in zip(places[0], corner, panel.shape, strict=True):
+                    is_own &= (at - first >= 0) & (at - first < size)
                 if is_own.node.op != "constant" or is_own.node.detail:
-                    sources = _moved(Run(places, is_own), corner, 1).places
-                    panel.put(Run(places, is_own), [self._elements.at(tile, at) for at in sources])
+                    part.fetch(Run(places, is_own), tile, self._elements)()
         barrier(shared_only=True)
 
     def _new_panel(self, factor: Factor, slots: int, elements: Elements) -> Panel:
@@ -200,11 +201,6 @@ class Operands:
     def _copying(self, op: str, *operands: int) -> None:
         if "matrix_copy" in current().natives and self._layout.fragments:
             instruction(op, *operands)
-
-
-def _moved(run: Run, corner: Place, sign: int) -> Run:
-    places = [Place(i + sign * corner.row, j + sign * corner.column) for i, j in run.places]
-    return Run(places, run.is_own)
 
 
 def _finish(work: Sequence[Deferred]) -> None:

@@ -17,7 +17,7 @@ from kernelry_portable.language.indexing import ceil_div
 from kernelry_portable.language.ir import LANES, UINT32, DType, Memory, Node, Shape
 from kernelry_portable.language.memory import Input, Output
 from kernelry_portable.language.tiles.elements import ALIGNMENT, Elements, is_true, lane_of
-from kernelry_portable.language.tiles.layouts import Place, Run
+from kernelry_portable.language.tiles.layouts import Place, Run, dealt_runs
 from kernelry_portable.language.values import Operand, Value, encode, value
 
 #: The second half of a copy into shared memory, whose loads or indices have been traced.
@@ -56,7 +56,8 @@ class Panel:
     """A tile in shared memory, as lines along `axis` from the word `start`.
 
     Padding puts what neighbouring threads read in different banks: 16 bytes after each line for
-    matrix instructions, and otherwise after each fourth, since a thread reads four lines.
+    matrix instructions, and otherwise after each fourth, since a thread reads four lines. While a
+    slice of a tile is stored, `corner` is where it begins.
     """
 
     array: Output
@@ -64,6 +65,7 @@ class Panel:
     shape: Shape
     axis: int
     form: Form
+    corner: Shape = (0, 0)
     _vectors: dict[Node, tuple[Value, ...]] = field(default_factory=dict, init=False)
 
     @property
@@ -79,7 +81,7 @@ class Panel:
         )
 
     def index(self, place: Place) -> Value:
-        line, along = place.flipped(not self.axis)
+        line, along = place.moved(-self.corner[0], -self.corner[1]).flipped(not self.axis)
         skew = 0 if self.form.for_fragments else line // LANES * LANES
         return self.start + line * self.pitch + skew + along // self.form.in_word
 
@@ -109,35 +111,48 @@ class Panel:
                     self.array[index + k] = word
 
     def copier(self, run: Run, node: Node, elements: Elements) -> Deferred | None:
-        """Return what copies a run's bytes past the registers, if it is 16 aligned ones as such."""
-        is_plain = node.op == "tile_read" and type(node.detail) is Input
-        if not (is_plain and self.form.for_fragments and "matrix_copy" in current().natives):
-            return None
-        memory = node.detail.memory
-        if (
-            memory.dtype != self.form.dtype
-            or memory.storage.element.itemsize != memory.dtype.itemsize
-        ):
-            return None
-        indices, masks = ([elements.at(arg, place) for place in run.places] for arg in node.args)
-        if len(indices) * memory.dtype.itemsize != 16 or not is_vector(indices, masks):
+        """Return what copies a run's bytes past the registers, if the dialect can."""
+        if not (source := self._as_such("matrix_copy", run, node, elements)):
             return None
 
         def copy() -> None:
-            address = instruction("matrix_address", indices[0], memory=memory)
-            operands = self.index(run.places[0]), address, masks[0] & elements.wanted
-            with only_if(run.is_own):
-                instruction("matrix_copy", *operands, memory=self.array.memory)
+            address = instruction("matrix_address", source[0], memory=node.detail.memory)
+            self._write("matrix_copy", run, address, source[1])
 
         return copy
 
     def fetch(self, run: Run, node: Node, elements: Elements) -> Deferred:
-        """Compute a run of a tile, and return what stores it."""
+        """Load a run of a tile into registers, and return what stores it."""
+        if source := self._as_such("matrix_fetch", run, node, elements):
+            fetched = instruction("matrix_fetch", *source, memory=node.detail.memory)
+            return functools.partial(self._write, "matrix_put", run, fetched, source[1])
         return functools.partial(self.put, run, [elements.at(node, place) for place in run.places])
 
-    @property
-    def longest_run(self) -> int:
-        return ALIGNMENT if self.form.in_word > 1 else LANES
+    def runs(self) -> Iterator[Run]:
+        """Yield this thread's share of a tile that any thread can compute."""
+        longest = ALIGNMENT if self.form.in_word > 1 else LANES
+        for run in dealt_runs(self.shape, self.axis, longest, is_padded=self.form.for_fragments):
+            yield Run([place.moved(*self.corner) for place in run.places], run.is_own)
+
+    def _as_such(
+        self, op: str, run: Run, node: Node, elements: Elements
+    ) -> tuple[Value, Value] | None:
+        """Return a run's index and mask, if it is 16 aligned bytes that `op` can move unchanged."""
+        is_plain = node.op == "tile_read" and type(node.detail) is Input
+        if not (is_plain and self.form.for_fragments and op in current().natives):
+            return None
+        dtype, storage = node.detail.memory.dtype, node.detail.memory.storage
+        if dtype != self.form.dtype or storage.element.itemsize != dtype.itemsize:
+            return None
+        indices, masks = ([elements.at(arg, place) for place in run.places] for arg in node.args)
+        if len(indices) * dtype.itemsize != 16 or not is_vector(indices, masks):
+            return None
+        return indices[0], masks[0] & elements.wanted
+
+    def _write(self, op: str, run: Run, *operands: Value | Node) -> None:
+        index = self.index(run.places[0])
+        with only_if(run.is_own):
+            instruction(op, index, *operands, memory=self.array.memory)
 
 
 class Scratch:

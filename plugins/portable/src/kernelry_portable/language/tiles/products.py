@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from kernelry_portable.language.builder import current
 from kernelry_portable.language.control import loop, var
-from kernelry_portable.language.ir import LANES, Node
+from kernelry_portable.language.ir import LANES, DType, Node
 from kernelry_portable.language.logic import fma
 from kernelry_portable.language.tiles.elements import Elements, Held
 from kernelry_portable.language.tiles.instructions import Blocks, MatrixCores, Pair
@@ -20,7 +20,7 @@ from kernelry_portable.language.values import Value, value
 
 
 class Products:
-    """The products of one kernel, and the variables that stay in opaque fragments."""
+    """The products of one kernel, and the variables that stay in fragments."""
 
     def __init__(
         self,
@@ -33,7 +33,8 @@ class Products:
         self._survey, self._layout = survey, layout
         self._elements, self._operands = elements, operands
         self._cores = layout.fragments and MatrixCores(layout, layout.fragments, scratch)
-        self._accumulators = _opaque_accumulators(survey, layout)
+        self._accumulators = _accumulators(survey, layout)
+        self._held: dict[Factor, Blocks] = {}
         self._sums: dict[Node, Blocks] = {}
         self._carried: dict[Node, Pair] = {}
 
@@ -48,6 +49,15 @@ class Products:
         if not self._cores or any(product.args[2] is node for product in self._accumulators):
             return None
         return self._cores.to_elements(self._sums[node.args[0]])
+
+    def hold(self, factor: Factor) -> None:
+        """Make the fragments of a first operand here, for the products that follow."""
+        self._held[factor] = self._in_registers(factor.tile, factor.form.dtype)
+
+    def _in_registers(self, tile: Node, dtype: DType) -> Blocks:
+        assert self._cores is not None
+        held = self._elements.in_layout(tile, self._layout, tile.shape)
+        return self._cores.to_operands(tile.shape, held, dtype)
 
     def start_loop(self, node: Node, streamed: Sequence[Factor]) -> None:
         """If a loop is one product, have each trip load the first fragments of the next.
@@ -90,8 +100,8 @@ class Products:
     def _multiply(
         self, node: Node, panels: Sequence[Panel], sums: Blocks, cores: MatrixCores, step: int
     ) -> None:
-        left, b = node.args[0], panels[-1]
-        a = panels[0] if panels[1:] else self._elements.in_layout(left, self._layout, left.shape)
+        held, b = self._held.get(factor_of(node, 0, self._layout)[0]), panels[-1]
+        a = panels[0] if panels[1:] else held or self._in_registers(node.args[0], node.detail)
         carried, depth = self._carried.get(node), b.shape[0]
         # The next step's operands are on their way while these are multiplied.
         upcoming = carried or cores.operands(a, b, node.shape, 0)
@@ -110,7 +120,8 @@ class Products:
 
     def _panels(self, node: Node, unit: int) -> Iterator[list[Panel]]:
         """Yield the operands that are in shared memory, for each slice of the inner axis."""
-        first = stays_in_registers(node, self._survey, self._layout)
+        is_held = factor_of(node, 0, self._layout)[0] in self._held
+        first = is_held or stays_in_registers(node, self._survey, self._layout)
         sides = {side: factor_of(node, side, self._layout) for side in range(first, 2)}
         factors = [(factor, int(side == flips)) for side, (factor, flips) in sides.items()]
         for panels in self._operands.slices(factors, unit):
@@ -143,10 +154,8 @@ def _multiply_in_registers(a: Panel, b: Panel, start: Held, layout: Layout) -> H
     return {at: each.node for at, each in sums.items()}
 
 
-def _opaque_accumulators(survey: Survey, layout: Layout) -> dict[Node, Node]:
-    """Return the products whose variable can stay in opaque fragments, with that variable."""
-    if not (layout.fragments and layout.fragments.is_opaque):
-        return {}
+def _accumulators(survey: Survey, layout: Layout) -> dict[Node, Node]:
+    """Return the products whose variable can stay in fragments, with that variable."""
     found = {n: each for n, each in survey.accumulators().items() if suits(layout.fragments, n)}
     others = {n.args[0] for n in survey.nodes if n.op == "assign" and n.args[1] not in found}
     return {n: each for n, each in found.items() if each not in others and _is_zero(each.args[0])}

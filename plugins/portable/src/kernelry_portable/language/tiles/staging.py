@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +19,8 @@ from kernelry_portable.language.tiles.survey import Survey, is_held, suits
 _MOST_STAGES = 4
 # Two groups on a compute unit hide each other's barriers, which is worth more than a stage.
 _HALF_A_UNIT, _THREADS_OF_HALF = 112 << 10, 128
+# The registers that a thread can spare for operands that a loop does not change.
+_MOST_HELD_WORDS = 64
 
 
 class Factor(NamedTuple):
@@ -32,6 +36,7 @@ class Staging:
 
     Attributes:
         kept: Those that a loop does not change, which are staged where they are made.
+        held: Those of them that go to registers instead, as the fragments of a first operand.
         streamed: For a loop, those that are fetched ahead of the trip that needs them.
         stages: How many trips' worth of those there is room for.
         scratch_bytes: The room that is left.
@@ -41,6 +46,7 @@ class Staging:
     streamed: dict[Node, list[Factor]] = field(default_factory=dict)
     stages: int = 2
     scratch_bytes: int = 0
+    held: set[Factor] = field(default_factory=set)
 
 
 def factor_of(product: Node, side: int, layout: Layout) -> tuple[Factor, bool]:
@@ -53,11 +59,15 @@ def factor_of(product: Node, side: int, layout: Layout) -> tuple[Factor, bool]:
 
 def stays_in_registers(product: Node, survey: Survey, layout: Layout) -> bool:
     """Whether a product's first operand lies in the threads as its fragments would."""
+    return product.args[0] in survey.bound and _takes_registers(product, layout)
+
+
+def _takes_registers(product: Node, layout: Layout) -> bool:
     fragments = layout.fragments
     if fragments is None or fragments.is_opaque or not suits(fragments, product):
         return False
     has_whole_rows = layout.span(1) == fragments.columns == fragments.depth
-    return has_whole_rows and product.args[0] in survey.bound and "matrix_a" in current().natives
+    return has_whole_rows and fragments.operand_elements != () and "matrix_a" in current().natives
 
 
 def slice_bytes(factors: list[tuple[Factor, int]], depth: int) -> int:
@@ -99,18 +109,40 @@ def plan_staging(survey: Survey, layout: Layout, shared_bytes: int) -> Staging:
     def scratch(own: set[Factor]) -> int:
         return max((nbytes({*pair} - own) for pair in factors.values()), default=0)
 
-    can_copy = "matrix_copy" in current().natives and layout.fragments is not None
-    depths = range(_MOST_STAGES if can_copy else 2, 1, -1)
-    # Larger groups have the registers of a compute unit to themselves anyway.
-    rooms = [min(room, _HALF_A_UNIT), room] if layout.threads <= _THREADS_OF_HALF else [room]
-    for most, stages in itertools.product(rooms, depths):
-        left = most - nbytes(kept - flowing) - stages * nbytes(flowing)
+    kept -= flowing
+    holdable = _holdable(kept, survey, layout)
+    for most, stages, holds in _choices(layout, room):
+        held = holdable if holds else set()
+        left = most - nbytes(kept - held) - stages * nbytes(flowing)
         if left >= scratch(kept | flowing):
             loops = {loop: [*each] for loop, each in streamed.items()}
-            return Staging(kept - flowing, loops, stages, left)
+            return Staging(kept - held, loops, stages, left, held)
     if room - nbytes(kept) >= scratch(kept):
         return Staging(kept, scratch_bytes=room - nbytes(kept))
     return Staging(scratch_bytes=room)
+
+
+def _choices(layout: Layout, room: int) -> Iterable[tuple[int, int, bool]]:
+    """Return the bytes to use, the stages, and whether to hold operands; the quickest first."""
+    if "matrix_copy" not in current().natives or layout.fragments is None:
+        return itertools.product([room], (2, 1), (False, True))
+    # Larger groups have the registers of a compute unit to themselves anyway.
+    rooms = [min(room, _HALF_A_UNIT), room] if layout.threads <= _THREADS_OF_HALF else [room]
+    return itertools.product(rooms, range(_MOST_STAGES, 1, -1), [False])
+
+
+def _holdable(kept: set[Factor], survey: Survey, layout: Layout) -> set[Factor]:
+    """Return those operands that products could take from registers, as far as there are enough."""
+    uses = [(n, side, *factor_of(n, side, layout)) for n in survey.products for side in range(2)]
+    unfit = {
+        each for n, side, each, flips in uses if side or flips or not _takes_registers(n, layout)
+    }
+    held, words = set(), 0
+    for each in sorted(kept - unfit, key=lambda each: each.tile.serial):
+        words += math.prod(each.tile.shape) // each.form.in_word // layout.threads
+        if words <= _MOST_HELD_WORDS:
+            held.add(each)
+    return held
 
 
 def needs_own_panel(node: Node, survey: Survey) -> bool:
