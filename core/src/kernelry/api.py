@@ -163,6 +163,7 @@ from kernelry.transforms.gradient_control import (
     stop_gradient as stop_gradient,
 )
 from kernelry.transforms.recording.jitted import jit as jit
+from kernelry.transforms.recording.prepared import prepare as prepare
 from kernelry.transforms.recording.rewriting import Node as Node
 from kernelry.transforms.recording.tracing import replay as replay, trace as trace
 from kernelry.transforms.stack import Interpreter as Interpreter

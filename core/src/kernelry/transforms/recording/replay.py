@@ -5,10 +5,11 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from kernelry.engine.bound import Operation
 from kernelry.engine.context import changed, get_state
 from kernelry.engine.device import StartedDevice
 from kernelry.engine.execution import adopt_buffers, copied, execute
@@ -18,7 +19,7 @@ from kernelry.engine.tensor import Tensor
 from kernelry.meta import Meta
 from kernelry.record import Program, Record, Step
 from kernelry.specification import Spec
-from kernelry.transforms.recording.recorder import Circumstances, Recorder
+from kernelry.transforms.recording.recorder import Circumstances, Recorder, UnrecordableError
 
 
 def _Copy(x: Meta) -> Meta:
@@ -85,6 +86,15 @@ class Replay:
             for value in finished:
                 del values[value]
         return [values[v] if v in fresh else values[v]._alias() for v in self._outputs]
+
+    def operations(self) -> list[Operation]:
+        """The same work on buffers alone, if the backend compiled it and it overwrites no input."""
+        if not all(isinstance(run, _Compiled) and not run._donated for run, *_ in self._stages):
+            raise UnrecordableError("some of its steps run one by one")
+        return [
+            Operation(cast(_Compiled, run).on_buffers, inputs, outputs, True, "a fused function")
+            for run, inputs, outputs, _ in self._stages
+        ]
 
     def _is_compilable(self, step: Step) -> bool:
         here = step.call.backend is self._device.backend
@@ -181,6 +191,10 @@ class _Compiled:
         for observer in observers:
             run = functools.partial(observer.around_program, self._device, run)
         return run()
+
+    def on_buffers(self, *buffers: Any) -> Sequence[Any]:
+        """Run the program itself. Whoever holds this method keeps it open."""
+        return self._program(buffers)
 
     def _run(self, inputs: list[Tensor]) -> list[Tensor]:
         device = self._device

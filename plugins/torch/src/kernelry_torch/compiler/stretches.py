@@ -139,7 +139,7 @@ class _Recording:
         self._stretch.run_steps(values, recording=True)
         results = [values[node] for node in self._stretch.outputs]
         self._results = [
-            (memory.allocation(tuple(x.shape), x.stride(), x.dtype).tensor, None)
+            (memory.allocation(tuple(x.shape), x.stride(), x.dtype), None)
             if isinstance(x, torch.Tensor)
             else (None, x)
             for x in results
@@ -188,7 +188,7 @@ def _put_together(described: tuple[Any, ...], arguments: Iterator[kr.Tensor]) ->
     if held is None:
         return view
     shape, strides, dtype = held[:3]
-    whole = memory.allocation(tuple(shape), strides, dtype).tensor(next(arguments))
+    whole = memory.allocation(tuple(shape), strides, dtype)(next(arguments))
     if view is None:
         return whole
     tensor = whole.as_strided(view[0], view[1], offset)

@@ -7,7 +7,8 @@ from torch.autograd.function import once_differentiable
 
 from kernelry_torch.aten.families.attention import ATTENTION, GRADIENT, MASK_GRADIENT, RESULT_ALONE
 from kernelry_torch.aten.table import aten
-from kernelry_torch.device.inference import is_inference, is_transformed
+from kernelry_torch.device.inference import is_inference, is_transformed, is_unwatched
+from kernelry_torch.device.shortcuts import with_shortcuts
 
 
 class _Attention(torch.autograd.Function):  # type: ignore[misc]
@@ -65,6 +66,15 @@ def scaled_dot_product_attention(
     else:
         y = _Attention.apply(options, *heads, bias, seed)  # type: ignore[no-untyped-call]
     return y.transpose(1, 2) if by_position else y
+
+
+_inferring = with_shortcuts(scaled_dot_product_attention)
+
+
+def kernel(*args: Any, **kwargs: Any) -> Any:
+    """The same, with shortcuts where no gradient is wanted."""
+    is_plain = is_unwatched(*args[:4]) and not _wants_formula()
+    return (_inferring if is_plain else scaled_dot_product_attention)(*args, **kwargs)
 
 
 def _wants_formula() -> bool:

@@ -15,6 +15,7 @@ from kernelry_torch.device import memory
 from kernelry_torch.device.forms import form_of, written
 from kernelry_torch.device.generators import Generator, drawing_from
 from kernelry_torch.device.plans import MappedCall, check_devices, expected_result, packer
+from kernelry_torch.device.shortcuts import with_shortcuts
 from kernelry_torch.device.storage_operators import NAME, converted, is_ours
 from kernelry_torch.device.strides import is_dense
 from kernelry_torch.fallback import on_host
@@ -51,7 +52,11 @@ class _Prepared:
 
 
 class Kernel:
-    """One operator on the device."""
+    """One operator on the device.
+
+    Attributes:
+        decomposes: Whether it has left writing to its arguments to other operators.
+    """
 
     def __init__(self, operator: Operator) -> None:
         self._operator = operator
@@ -68,6 +73,7 @@ class Kernel:
         self._generator = names.index("generator") if "generator" in names else None
         self._count = len(operator._schema.arguments)
         self._plans: dict[Hashable, _Prepared] = {}
+        self.decomposes = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The backend and the fallback policy belong to this thread, so backward must stay in it.
@@ -161,6 +167,7 @@ class Kernel:
     def _decomposed(self, plan: _Prepared, given: list[Any], values: list[Any]) -> Any:
         functional = self._form.functional
         if functional._schema.is_mutable or functional._schema.name in _UNMARKED_WRITES:
+            self.decomposes = True
             return _decompose(functional, values)
         result = _decompose(functional, values)
         if result is NotImplemented:
@@ -193,6 +200,17 @@ class Kernel:
 
             copied += values, result
             return tree_map_only(torch.Tensor, back, result)
+
+
+def kernel_for(operator: Operator) -> Callable[..., Any]:
+    """What the dispatcher calls for an operator that computes something."""
+    kernel = Kernel(operator)
+    # Optimisers pass hundreds of tensors with new numbers at each step, and a library's own
+    # operator may do anything.
+    is_listed = operator.__name__.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_amp_"))
+    is_known = operator.namespace == "aten" or operator in loaded_table().mappings
+    is_random = torch.Tag.nondeterministic_seeded in operator.tags
+    return with_shortcuts(kernel) if is_known and not (is_listed or is_random) else kernel
 
 
 def _signature(values: list[Any], is_data: list[bool]) -> Hashable:
@@ -253,7 +271,7 @@ def _laid_out(tensor: Any, like: Any) -> Any:
         like = tensor
     shape, strides = tuple(like.shape), like.stride()
     made = memory.allocation(shape, strides if is_dense(shape, strides) else None, like.dtype)
-    return made.tensor(_value_of(tensor.to(like.dtype)))
+    return made(_value_of(tensor.to(like.dtype)))
 
 
 def _for_host(value: Any) -> Any:

@@ -4,6 +4,7 @@ PyTorch builds these from views and from operators that also give what a gradien
 which costs the host more than a launch does.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.autograd import forward_ad
 
 from kernelry_torch.aten.table import Operator, aten
 from kernelry_torch.device.dispatch import Kernel
+from kernelry_torch.device.shortcuts import with_shortcuts
 
 _internals: Any = torch._C
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -29,18 +31,22 @@ def is_inference(*tensors: torch.Tensor | None) -> bool:
     return not (torch.is_grad_enabled() and _internals._any_requires_grad(*tensors))
 
 
+def is_unwatched(*arguments: Any) -> bool:
+    """Whether neither differentiation nor a dispatch mode needs the parts of a call with these."""
+    return not (
+        forward_ad._current_level >= 0
+        or _internals._are_functorch_transforms_active()
+        or _internals._len_torch_dispatch_stack()
+        or (torch.is_grad_enabled() and _internals._any_requires_grad(*arguments))
+    )
+
+
 def _is_usual(x: torch.Tensor, *others: torch.Tensor | None) -> bool:
     dtype = x.dtype
     for each in (x, *others):
         if each is not None and (type(each) not in _PLAIN or each.dtype != dtype):
             return False
-    return (
-        dtype.is_floating_point
-        and dtype.itemsize > 1
-        and x.numel() > 0
-        and not _internals._len_torch_dispatch_stack()
-        and is_inference(x, *others)
-    )
+    return bool(dtype.is_floating_point and dtype.itemsize > 1 and x.numel() > 0)
 
 
 def _suits_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> bool:
@@ -52,18 +58,19 @@ def _suits_layer_norm(x: torch.Tensor, shape: list[int], *rest: Any) -> bool:
     return len(shape) == 1 and _is_usual(x, *rest[:2])
 
 
-def _whole_if(suits: Callable[..., bool], operator: Operator) -> Callable[..., Any]:
-    whole = Kernel(operator)
-
-    def kernel(*args: Any) -> Any:
-        if suits(*args):
-            return whole(*args)
-        return operator._op_dk(_internals.DispatchKey.CompositeImplicitAutograd, *args)
-
-    return kernel
+def _whole_if(suits: Callable[..., bool] | None, operator: Operator) -> Callable[..., Any]:
+    """Without a mapping that `suits` the call, PyTorch's parts are recorded together."""
+    mapped = Kernel(operator)
+    parts = functools.partial(operator._op_dk, _internals.DispatchKey.CompositeImplicitAutograd)
+    whole = with_shortcuts(lambda *args: (mapped if suits and suits(*args) else parts)(*args))
+    return lambda *args: whole(*args) if is_unwatched(*args) else parts(*args)
 
 
 def kernels() -> dict[Operator, Callable[..., Any]]:
     """What stands in the place of PyTorch's own composites, above autograd."""
-    tests = {aten.linear.default: _suits_linear, aten.layer_norm.default: _suits_layer_norm}
-    return {operator: _whole_if(suits, operator) for operator, suits in tests.items()}  # type: ignore[arg-type]
+    tests: dict[Operator, Callable[..., bool] | None] = {
+        aten.linear.default: _suits_linear,
+        aten.layer_norm.default: _suits_layer_norm,
+        aten.matmul.default: None,
+    }
+    return {operator: _whole_if(suits, operator) for operator, suits in tests.items()}

@@ -7,7 +7,7 @@ split. Copies of a tensor therefore share their value until one of them is writt
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -40,8 +40,8 @@ set_view = functools.partial(
 _blank_tensor = _internals._acc.create_empty_tensor
 _storage_at = _internals._construct_storage_from_data_pointer
 # Libraries find tied weights by `data_ptr`, so each storage has an address, outside any real one.
-_addresses = itertools.count(0, 1 << 32)
-_UNMAPPED = 1 << 62
+_addresses = itertools.chain.from_iterable(itertools.repeat(range(1 << 62, 1 << 63, 1 << 32)))
+_EMPTY = None, None
 CAN_RESIZE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -76,7 +76,7 @@ def resized(storage: Storage, size: int) -> Storage:
 
 def new_storage(size: int) -> Storage:
     """A storage of so many bytes, which takes no memory until it is written to."""
-    storage = _storage_at(_UNMAPPED | next(_addresses) % _UNMAPPED, _DEVICE, size)
+    storage = _storage_at(next(_addresses), _DEVICE, size)
     storage.held = None, None
     return storage
 
@@ -106,40 +106,49 @@ def carrier(dtype: torch.dtype) -> torch.dtype:
     return dtype
 
 
-class Allocation:
-    """Makes tensors of one shape, strides and dtype."""
+@functools.lru_cache(4096)
+def allocation(
+    shape: Sizes, strides: Sizes | None, dtype: torch.dtype, held: Layout | None = None
+) -> Callable[[kr.Tensor | None], torch.Tensor]:
+    """A function from a value, or None for none yet, to a new tensor.
 
-    def __init__(self, shape: Sizes, strides: Sizes | None, dtype: torch.dtype) -> None:
-        usual = contiguous_strides(shape)
-        strides = usual if strides is None else strides
-        self._layout: Layout = (torch.Size(shape), strides, dtype, False, False)
-        self._size = extent(shape, strides) * dtype.itemsize
-        self._is_usual = strides == usual and 0 not in shape
-        self._is_dense = is_dense(shape, strides)
+    With `held`, the value is that of another dense view of the whole storage.
+    """
+    size, usual = torch.Size(shape), contiguous_strides(shape)
+    steps = usual if strides is None else strides
+    layout = held or (size, steps, dtype, False, False)
+    nbytes = extent(shape, steps) * dtype.itemsize
 
-    def tensor(self, value: kr.Tensor | None) -> torch.Tensor:
-        """A new tensor with this value, or with none yet."""
-        layout = self._layout
-        tensor: torch.Tensor = _blank_tensor(layout[0], layout[2])
-        storage = new_storage(self._size)
-        if self._is_usual and CAN_RESIZE:  # The same, in half the time.
-            tensor.untyped_storage()._swap_data_ptr_(storage)  # type: ignore[attr-defined]
-            storage = tensor.untyped_storage()
-        else:
-            set_view(tensor, storage, 0, layout[0], layout[1])
-        storage.held = (layout, value) if self._is_dense and value is not None else (None, None)
-        if not self._is_dense and value is not None:
+    def make_usual(value: kr.Tensor | None) -> torch.Tensor:
+        """The same as `make`, in half the time."""
+        tensor: torch.Tensor = _blank_tensor(size, dtype)
+        storage: Storage = tensor.untyped_storage()
+        storage._swap_data_ptr_(_storage_at(next(_addresses), _DEVICE, nbytes))
+        storage.held = _EMPTY if value is None else (layout, value)
+        return tensor
+
+    def make(value: kr.Tensor | None) -> torch.Tensor:
+        tensor: torch.Tensor = _blank_tensor(size, dtype)
+        storage = _storage_at(next(_addresses), _DEVICE, nbytes)
+        storage.held = _EMPTY if value is None else (layout, value)
+        set_view(tensor, storage, 0, size, steps)
+        return tensor
+
+    def make_with_gaps(value: kr.Tensor | None) -> torch.Tensor:
+        tensor = make(None)
+        if value is not None:
             write(tensor, value)
         return tensor
 
-
-allocation = functools.lru_cache(4096)(Allocation)
+    if steps == usual and 0 not in shape and CAN_RESIZE:
+        return make_usual
+    return make if is_dense(shape, steps) else make_with_gaps
 
 
 def wrap(value: kr.Tensor, strides: Sequence[int] | None = None) -> torch.Tensor:
     """A tensor on the device with this value. Dense strides of any order cost no copy."""
     given = None if strides is None else tuple(strides)
-    return allocation(value.shape, given, torch_dtype(value.dtype)).tensor(value)
+    return allocation(value.shape, given, torch_dtype(value.dtype))(value)
 
 
 def read(tensor: torch.Tensor) -> kr.Tensor:

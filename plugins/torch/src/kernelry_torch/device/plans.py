@@ -58,7 +58,7 @@ def expected_result(operator: Operator, values: Sequence[Any]) -> Any:
 def packer(result: Any) -> Callable[[Any], Any]:
     """A function from values to tensors on the device, which are laid out like `result`."""
     if isinstance(result, torch.Tensor):
-        make = memory.allocation(tuple(result.shape), result.stride(), result.dtype).tensor
+        make = memory.allocation(tuple(result.shape), result.stride(), result.dtype)
         return lambda value: None if value is None else make(value)
     if isinstance(result, list | tuple):
         packers = list(map(packer, result))

@@ -11,6 +11,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from kernelry_torch.aten.table import Operator, aten, loaded_table
 from kernelry_torch.device import (
     accelerator,
+    attention,
     autocast,
     distributed,
     generators,
@@ -18,15 +19,14 @@ from kernelry_torch.device import (
     module,
     storages,
 )
-from kernelry_torch.device.attention import scaled_dot_product_attention
-from kernelry_torch.device.dispatch import Kernel, is_registered
+from kernelry_torch.device.dispatch import Kernel, is_registered, kernel_for
 from kernelry_torch.device.forms import form_of
 from kernelry_torch.device.guard import make_guard
 from kernelry_torch.device.storage_operators import KERNELS, NAME
 
 _internals: Any = torch._C
 _setup: Any = _setup_privateuseone_for_python_backend
-_kernel = functools.cache(Kernel)
+_kernel = functools.cache(kernel_for)
 # PyTorch builds these from views and `empty`, and their mappings know nothing of strides.
 _LEFT_TO_PYTORCH = ("as_strided", "empty", "_unsafe_view", "unsafe_", "resize", "lift", "copy.")
 
@@ -75,7 +75,7 @@ def _register_kernels() -> None:
         ):
             taken.add(operator)
     composites = inference.kernels() | {accelerator.COMPATIBLE: accelerator.can_take_data}
-    composites[aten.scaled_dot_product_attention.default] = scaled_dot_product_attention
+    composites[aten.scaled_dot_product_attention.default] = attention.kernel
     kernels = {
         each: _lazily(each) for each in taken - composites.keys() if _is_computed(each)
     } | KERNELS
@@ -102,11 +102,8 @@ def _is_computed(operator: Operator) -> bool:
 
 
 def _lazily(operator: Operator) -> Callable[..., Any]:
-    return (
-        Kernel(operator)
-        if operator in loaded_table().mappings
-        else functools.partial(_run_any, operator)
-    )
+    is_mapped = operator in loaded_table().mappings
+    return kernel_for(operator) if is_mapped else functools.partial(_run_any, operator)
 
 
 def _run_any(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:

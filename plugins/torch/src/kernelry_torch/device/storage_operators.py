@@ -10,6 +10,7 @@ import kernelry as kr
 from kernelry_torch.aten.table import Operator, aten
 from kernelry_torch.conversion import kernelry_dtype
 from kernelry_torch.device import memory
+from kernelry_torch.device.shortcuts import with_shortcuts
 from kernelry_torch.device.strides import Sizes, contiguous_strides, extent
 from kernelry_torch.fallback import on_host
 
@@ -67,7 +68,7 @@ def _empty_strided(
     if len(size) != len(stride) or min((*size, *stride, 0)) < 0:
         raise RuntimeError(f"no tensor has the sizes {size} and the strides {stride}")
     dtype = dtype or torch.get_default_dtype()
-    return memory.allocation(tuple(size), tuple(stride), dtype).tensor(None)
+    return memory.allocation(tuple(size), tuple(stride), dtype)(None)
 
 
 def _empty(
@@ -116,7 +117,7 @@ def _to_copy(
     shape, dtype = source.size(), dtype or source.dtype
     strides = _strides_like(shape, source.stride(), memory_format)
     if device is None or device.type == NAME:
-        return memory.allocation(tuple(shape), strides, dtype).tensor(_value_as(source, dtype))
+        return memory.allocation(tuple(shape), strides, dtype)(_value_as(source, dtype))
     copy = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     return copy if copy.is_meta else copy.copy_(memory.to_host(source))
 
@@ -161,10 +162,10 @@ KERNELS: dict[Operator, Callable[..., Any]] = {
     **{view: functools.partial(view._handle.redispatch_boxed, memory.HOST_KEY) for view in _VIEWS},
     aten.empty.memory_format: _empty,
     aten.empty_strided.default: _empty_strided,
-    aten.copy_.default: _copy,
+    aten.copy_.default: with_shortcuts(_copy),
     aten._copy_from.default: lambda source, target, non_blocking=False: _copy(target, source),
-    aten._to_copy.default: _to_copy,
-    aten.clone.default: _to_copy,
+    aten._to_copy.default: with_shortcuts(_to_copy),
+    aten.clone.default: with_shortcuts(_to_copy),
     aten._local_scalar_dense.default: lambda tensor: memory.to_host(tensor).item(),
     aten.set_.default: lambda tensor: _set(tensor, memory.new_storage(0)),
     aten.set_.source_Storage: _set,

@@ -5,6 +5,7 @@ from typing import Any
 import kernelry as kr
 from kernelry.authoring import run
 from kernelry_torch.aten.operands import as_dtype, decline_unless, kind, widen
+from kernelry_torch.aten.replaying import replayed
 from kernelry_torch.aten.table import aten, mapping
 
 Transposed = tuple[bool, bool]
@@ -14,6 +15,12 @@ Transposed = tuple[bool, bool]
 def mm(a: kr.Tensor, b: kr.Tensor, *, transposed: Transposed = (False, False)) -> kr.Tensor:
     decline_unless(a.dtype == b.dtype, "the factors have different dtypes")
     return run("BatchMatMul", a, b, transpose_a=transposed[0], transpose_b=transposed[1])
+
+
+@replayed
+def _biased(a: kr.Tensor, b: kr.Tensor, bias: kr.Tensor, transposed: Transposed) -> kr.Tensor:
+    """The bias is added where the product is stored."""
+    return mm(a, b, transposed=transposed) + bias
 
 
 def _added(x: kr.Tensor, product: kr.Tensor, beta: Any, alpha: Any) -> kr.Tensor:
@@ -31,7 +38,7 @@ def addmm(
 ) -> kr.Tensor:
     is_bias = x.shape == (b.shape[-2 if transposed[1] else -1],)
     if is_bias and beta == alpha == 1 and kind(a) == "f" and x.dtype == a.dtype == b.dtype:
-        return kr.fused_matmul(a, b, x, transpose_a=transposed[0], transpose_b=transposed[1])
+        return _biased(a, b, x, transposed)
     return _added(x, mm(a, b, transposed=transposed), beta, alpha)
 
 
@@ -39,8 +46,11 @@ def addmm(
 def linear(
     x: kr.Tensor, weight: kr.Tensor, bias: kr.Tensor | None, *, transposed: tuple[bool]
 ) -> kr.Tensor:
-    product = run("BatchMatMul", x, weight, transpose_b=not transposed[0])
-    return product if bias is None else product + bias
+    flags = False, not transposed[0]
+    rows = kr.reshape(x, (x.size // x.shape[-1], x.shape[-1]))
+    return (
+        mm(rows, weight, transposed=flags) if bias is None else _biased(rows, weight, bias, flags)
+    )
 
 
 @mapping(aten.addbmm.default)
