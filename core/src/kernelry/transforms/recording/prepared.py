@@ -64,14 +64,17 @@ def prepare(
             if fuse and type(outer := state.recorder) is _Stepwise and len(state.stack) == 1:
                 return recorded(device, [x._meta for x in tensors]).add_to(outer, tensors)
             return otherwise(*tensors)
-        metas, storages = [], []
+        metas, storages, is_elsewhere = [], [], False
         for x in tensors:
-            storage = x._storage
-            storages.append(storage if storage.device is device else x._storage_on(device))
             metas.append(x._meta)
+            storages.append(storage := x._storage)
+            if storage.device is not device:
+                is_elsewhere = True
         if known.plans is not device.plans or known.metas != metas:
             known = recorded(device, metas)
-        return otherwise(*tensors) if known.run is None else known.run(storages)
+        if known.run is None:
+            return otherwise(*tensors)
+        return known.run([x._storage_on(device) for x in tensors] if is_elsewhere else storages)
 
     return prepared
 
@@ -135,12 +138,12 @@ class _Recorded:
             raise UnrecordableError("it changes an argument")
         leaves, structure = trees.flatten(result)
         outputs = [recorder.value_of(x) for x in leaves if isinstance(x, Tensor)]
+        if not all(device.backend.has_dtype(meta.dtype) for meta in recorder.metas):
+            raise UnrecordableError("some of its tensors stay on the host")
         self._operations, self._outputs = recorder.operations_for(outputs)
         self._values, self._constants = recorder.metas, recorder.captured
         if sum(x._meta.nbytes for x in self._constants.values()) > _MOST_CONSTANT_BYTES:
             raise UnrecordableError("its constants are large")
-        if not all(device.backend.has_dtype(meta.dtype) for meta in self._values):
-            raise UnrecordableError("some of its tensors stay on the host")
         self._rebuild = _rebuilder(result, leaves, structure)
         rebuild = None if isinstance(result, Tensor) else self._rebuild
         self.run = link(

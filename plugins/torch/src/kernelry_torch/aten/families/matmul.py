@@ -47,10 +47,7 @@ def linear(
     x: kr.Tensor, weight: kr.Tensor, bias: kr.Tensor | None, *, transposed: tuple[bool]
 ) -> kr.Tensor:
     flags = False, not transposed[0]
-    rows = kr.reshape(x, (x.size // x.shape[-1], x.shape[-1]))
-    return (
-        mm(rows, weight, transposed=flags) if bias is None else _biased(rows, weight, bias, flags)
-    )
+    return mm(x, weight, transposed=flags) if bias is None else _biased(x, weight, bias, flags)
 
 
 @mapping(aten.addbmm.default)
