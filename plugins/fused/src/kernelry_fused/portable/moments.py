@@ -65,8 +65,8 @@ def _sum_part(
         terms += [slopes, [*map(operator.mul, slopes, values)]]
     results = mean, *_sums(terms)
     with kp.when(group.thread == 0):
-        for row, result in enumerate(results):
-            parts[row, channel, part] = result
+        for number, result in enumerate(results):
+            parts[number, channel, part] = result
 
 
 def _join_parts(

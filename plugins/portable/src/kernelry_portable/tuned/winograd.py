@@ -32,7 +32,7 @@ def _matrix(name: str) -> Matrix:
     nodes = np.array(_NODES)
     others = [np.poly(np.delete(nodes, n)) for n in range(len(nodes))]
     if name == "x":
-        rows = [*([*each[::-1], 0.0] for each in others), np.poly(nodes)[::-1]]
+        rows: list[Any] = [*([*each[::-1], 0.0] for each in others), np.poly(nodes)[::-1]]
     else:
         length = BLOCK if name == "dy" else 3
         scales = [1.0 if name == "dy" else np.polyval(*p) for p in zip(others, nodes, strict=True)]
@@ -44,20 +44,20 @@ class _Blocks(NamedTuple):
     """A tensor cut into blocks, of which each thread takes one.
 
     Attributes:
-        count: That of the blocks, of all channels.
+        size: The number of blocks, of all channels.
         channels: How many blocks lie side by side at each point; None for all.
         locate: From a block's number, a row and a column, to an index and whether it is inside.
         vectors: Whether each row of a block is one aligned vector.
     """
 
-    count: int
+    size: int
     channels: int | None
     locate: Callable[[kp.Value, int, int], tuple[kp.Value, kp.Value | bool]]
     vectors: bool = False
 
     def point(self, block: kp.Value, row: int, column: int) -> kp.Value:
         if self.channels is None:
-            return kp.value(row * 6 + column) * self.count + block
+            return kp.value(row * 6 + column) * self.size + block
         outer, channel = divmod(block, self.channels)
         return (outer * POINTS + row * 6 + column) * self.channels + channel
 
@@ -139,12 +139,12 @@ def by_winograd(
         return _image_blocks(sliding, role), _matrix(role)
 
     def values_of(blocks: _Blocks) -> kr.Meta:
-        return kr.Meta((POINTS * blocks.count,), out.dtype)
+        return kr.Meta((POINTS * blocks.size,), out.dtype)
 
     def launch(body: Callable[..., None], name: str, *arrays: Any, **keywords: Any) -> kp.Array:
         blocks, matrix = cut(name)
         meta = out if name == wanted else values_of(blocks)
-        keywords |= {"groups": kp.ceil_div(blocks.count, _THREADS), "threads": _THREADS}
+        keywords |= {"groups": kp.ceil_div(blocks.size, _THREADS), "threads": _THREADS}
         return plan.group(body, meta, *arrays, **keywords, blocks=blocks, matrix=matrix)
 
     operands = [launch(_to_points, name, x) for name, x in given.items()]
@@ -180,7 +180,7 @@ def _to_points(
             return x.load4(places[0][0], where=places[0][1])
         return [x.get(index, where=inside) for index, inside in places]
 
-    with kp.when(number < blocks.count):
+    with kp.when(number < blocks.size):
         for row, values in enumerate(_both_ways(matrix, [*map(line, side)])):
             for column, value in enumerate(values):
                 result[blocks.point(number, row, column)] = value
@@ -199,7 +199,7 @@ def _from_points(
     is_turned: bool,
 ) -> None:
     number, side = group.id * _THREADS + group.thread, range(len(matrix))
-    with kp.when(number < blocks.count):
+    with kp.when(number < blocks.size):
         values = [[points[blocks.point(number, row, column)] for column in side] for row in side]
         block = _both_ways([*zip(*matrix, strict=True)], values)
         if images is not None and filter is not None:
