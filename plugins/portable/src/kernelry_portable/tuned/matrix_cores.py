@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     depth: int
+    threads: int | None = None
 
 
 TILES = (
@@ -116,6 +117,7 @@ def plan_in_tiles(
             kr.Meta(shape, dtype if parts == 1 else kr.float32),
             *(_aligned(onto, each) for each in operands),
             groups=kp.dynamic((parts, batch, *tiles)),
+            threads=tile.threads,
             loads=loads,
             place=place,
             tile=tile,
