@@ -8,6 +8,7 @@ With `--results`, a later run goes on where this one stopped, and repeats what f
 import argparse
 import fnmatch
 import functools
+import gc
 import json
 import multiprocessing
 import random
@@ -61,6 +62,7 @@ def _rows(given):
 
 def main():
     given = _arguments()
+    gc.freeze()  # The database is large, and the collector need not walk it.
     rows = _rows(given)
     listed = [row for row in rows if not row["name"].startswith("core.")]
     operators = Counter(row["verdict"] for row in listed)

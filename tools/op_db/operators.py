@@ -3,9 +3,14 @@
 import functools
 
 import torch
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_dtype import _dispatch_dtypes
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
+
+# PyTorch searches the stack for the running test, slowly, whenever samples are drawn. None runs.
+common_utils.extract_test_fn = core.extract_test_fn = lambda: None
 
 aten = torch.ops.aten
 FLOATS = torch.linspace(-2, 3, 48).sin().reshape(1, 2, 4, 6)
