@@ -20,6 +20,7 @@ ABOVE_BACKENDS = (
     *(f"tests/test_{name}" for name in ("array_api", "cnn", "indexing", "large")),
 )
 BACKENDS_A_TEST = 2
+EVERYTHING = bool(os.environ.get("KERNELRY_TEST_ALL"))
 
 _start_failures = {}
 
@@ -32,13 +33,16 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: runs only with KERNELRY_TEST_ALL=1")
     # A shell starts its background jobs with Ctrl-C ignored, and some tests send it.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _is_in_share(item):
+    if item.get_closest_marker("exhaustive"):
+        return False
     parameters = getattr(getattr(item, "callspec", None), "params", {})
     name = parameters.get("backend") or parameters.get("gpu_backend")
     chooses = any("backend" in str(mark.args[0]) for mark in item.iter_markers("parametrize"))
@@ -49,7 +53,7 @@ def _is_in_share(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not os.environ.get("KERNELRY_TEST_ALL"):
+    if not EVERYTHING:
         config.hook.pytest_deselected(items=[item for item in items if not _is_in_share(item)])
         items[:] = filter(_is_in_share, items)
 
@@ -101,6 +105,18 @@ def backend(request, need_backend):
 def gpu_backend(request, need_backend):
     """As `backend`, without cpu."""
     yield from _active(need_backend(request.param))
+
+
+@pytest.fixture
+def share(request):
+    """`share(items, count)` is a seeded choice for this test, or all with KERNELRY_TEST_ALL=1."""
+
+    def choose(items, count):
+        items = list(items)
+        places = random.Random(request.node.name).sample(range(len(items)), min(count, len(items)))
+        return items if EVERYTHING else [items[place] for place in sorted(places)]
+
+    return choose
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """Every built-in backend passes the kit and the shared corpus, as a user would run them."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,8 +7,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-EVERYTHING = bool(os.environ.get("KERNELRY_TEST_ALL"))
-FOR_CORPUS = ["cpu", "webgpu", *["opencl", "webgl", "opengl", "vulkan"] * EVERYTHING]
 
 
 def run(*arguments):
@@ -27,7 +24,12 @@ def conform(backend, *options):
 def test_the_backend_passes_the_kit(backend):
     # .ci/vulkan runs it on the device as it is, so here it is a discrete one without any feature.
     bare = ["--option", "limits=minimum", "--option", "staging=True"] * (backend == "vulkan")
-    conform(backend, *([] if backend == "cpu" and EVERYTHING else ["--quick"]), *bare)
+    conform(backend, "--quick", *bare)
+
+
+@pytest.mark.exhaustive
+def test_cpu_passes_the_full_kit():
+    conform("cpu")
 
 
 def test_opengl_passes_the_kit_under_jit(need_backend):
@@ -38,9 +40,24 @@ def test_webgpu_passes_the_kit_within_the_standards_minimum_limits(need_backend)
     conform(need_backend("webgpu"), "--quick", "--option", "limits=minimum")
 
 
-@pytest.mark.parametrize("backend", FOR_CORPUS, indirect=True)
-def test_the_backend_passes_the_corpus(backend, shared):
-    conform(backend, "--cases", shared / "corpus")
+def test_cpu_passes_the_corpus(shared):
+    conform("cpu", "--cases", shared / "corpus")
+
+
+def test_webgpu_passes_the_regressions_and_a_share_of_the_corpus(
+    need_backend, shared, share, tmp_path
+):
+    files = sorted(shared.glob("corpus/*/*.jsonl"))
+    lines = share([line for file in files for line in file.read_bytes().splitlines()], 600)
+    lines.append((shared / "corpus/regressions.jsonl").read_bytes())
+    (tmp_path / "cases.jsonl").write_bytes(b"\n".join(lines))
+    conform(need_backend("webgpu"), "--cases", tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["opencl", "webgl", "opengl", "vulkan"])
+def test_the_other_backends_pass_the_corpus(name, need_backend, shared):
+    conform(need_backend(name), "--cases", shared / "corpus")
 
 
 def test_the_kernel_reference_is_current():

@@ -12,8 +12,9 @@ PROGRAM = Path(__file__).with_name("interrupted_program.py")
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that sends signals")
 @pytest.mark.parametrize("mode", ["eager", "jit"])
-def test_after_2000_interrupts_every_tensor_and_every_later_call_is_right(backend, mode):
-    command = [sys.executable, PROGRAM, backend, mode, "2000"]
+@pytest.mark.parametrize("count", ["600", pytest.param("2000", marks=pytest.mark.exhaustive)])
+def test_after_many_interrupts_every_tensor_and_every_later_call_is_right(backend, mode, count):
+    command = [sys.executable, PROGRAM, backend, mode, count]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
-    assert done.stdout == "2000 interrupts, all fine\n", done.stderr
+    assert done.stdout == f"{count} interrupts, all fine\n", done.stderr
     assert done.returncode == 0

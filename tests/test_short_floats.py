@@ -6,6 +6,7 @@ gradients from all over the range.
 """
 
 import functools
+import itertools
 import math
 import warnings
 
@@ -180,16 +181,15 @@ NAMES = [*filter(is_differentiable, sorted({*KIT.recipes} - IN_STEPS - LEFT_OUT)
 @pytest.mark.parametrize("name", NAMES)
 def test_on_cpu(name):
     with kr.use_backend("cpu"):
+        found = calls(name)
         for dtype in (kr.float16, kr.bfloat16):
-            check(calls(name), dtype)
-            check(calls(name)[:1], dtype, kr.jit)
+            check(found, dtype)
+            check(found[:1], dtype, kr.jit)
 
 
-@pytest.mark.parametrize(
-    "name", ["LogSoftmax", "Sigmoid", "Atan", "Prod", "FusedBatchNorm", "matmul"]
-)
-def test_fused_on_a_device(gpu_backend, name):
-    for dtype in (kr.float16, kr.bfloat16):
+def test_fused_on_a_device(gpu_backend, share):
+    others = share(["LogSoftmax", "Atan", "Prod", "FusedBatchNorm", "matmul"], 2)
+    for name, dtype in itertools.product(["Sigmoid", *others], (kr.float16, kr.bfloat16)):
         if kr.find_backend(gpu_backend).has_dtype(dtype):
             check(calls(name)[:1], dtype, kr.jit)
 
