@@ -39,6 +39,9 @@ TILES = {
 SOFTWARE_TILE = Tile(32, 32, 8, 4, 4)
 """Software drivers take long to compile a large tile, and gain nothing from it."""
 
+ANY_SIZE_TILE = Tile(64, 64, 16, 4, 4)
+"""Where sizes vary, a product is traced for each, which takes longer the more a thread holds."""
+
 # With more results a thread than this, only NVIDIA's 255 registers are known not to spill.
 MOST_RESULTS_A_THREAD = 64
 THREADS_TO_FILL_A_UNIT = 256
@@ -141,16 +144,22 @@ def _launch_fastest(
 
 
 def _plan_any_size(plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array) -> kp.Array:
-    """One program for single rows and one for all else, which count on no size to divide."""
-    left, right = (dataclasses.replace(each, vectors=False) for each in (product.a, product.b))
-    index = product.index  # A product that has a `place` stores no vectors.
-    place = product.place or (lambda batch, row, column: index(kp.value(0), batch, row, column))
-    product = dataclasses.replace(product, a=left, b=right, place=place)
+    """One program for single rows and one for all else. Only a weight's sizes are counted on."""
+    if not (product.batch == 1 and product.a.is_plain and product.a.inner_major):
+        product = _without_vectors(product)
     if product.rows == 1:
         return _launch_thin(plan, product, a, b)
-    if not (tiles := [tile for tile in _tiles(plan, product) if tile.rows <= 64]):
-        raise kr.Declined("no tile fits the device's limits")
-    return launch_tiled(plan, product, a, b, tiles[0], _least_splits(plan, product.inner))
+    splits = _least_splits(plan, product.inner)
+    with plan.attempt():
+        return launch_tiled(plan, product, a, b, ANY_SIZE_TILE, splits)
+    return launch_tiled(plan, product, a, b, SOFTWARE_TILE, splits)
+
+
+def _without_vectors(product: Product) -> Product:
+    left, right = (dataclasses.replace(each, vectors=False) for each in (product.a, product.b))
+    rows, columns = product.rows, product.columns
+    place = product.place or (lambda batch, row, column: (batch * rows + row) * columns + column)
+    return dataclasses.replace(product, a=left, b=right, place=place, runs=None)
 
 
 def _plan_thin(plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array) -> kp.Array:
