@@ -1,5 +1,6 @@
 """Walking a ``Geometry`` on the device: from an output to its taps, and back."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from kernelry_portable.kernels.reducers import MAXIMUM
 _MOST_NESTED_TRIPS = 4096
 # These are worth a program of their own, whose loops the driver can unroll.
 _COMMON_WINDOWS = ((1, 1), (2, 2), (3, 3))
+# So few windows over a pixel need no loop, and without one a thread takes four pixels at once.
+_MOST_UNROLLED_READERS = 4
 
 
 class Place(NamedTuple):
@@ -111,7 +114,10 @@ def readers(
         min(kp.ceil_div(window, stride), out_size) if by_window else window
         for _, out_size, window, stride, _, _ in geometry.axes
     )
-    for steps, levels in _grid(counts, depth):
+    grid: Iterator[tuple[Sequence[kp.Operand], Iterator[kp.Operand]]] = _grid(counts, depth)
+    if depth == 1 and 0 < math.prod(counts) <= _MOST_UNROLLED_READERS:
+        grid = ((steps, iter([0])) for steps in itertools.product(*map(range, counts)))
+    for steps, levels in grid:
         tap, target, hits = [], [], kp.value(True)
         for at, step, axis in zip(position, steps, geometry.axes, strict=True):
             _, out_size, window, stride, dilation, before = axis
@@ -121,7 +127,7 @@ def readers(
                 k = padded - reader * stride
                 hits &= k < window
             else:
-                k, start = step, padded - step * dilation
+                k, start = kp.value(step), padded - step * dilation
                 reader = kp.maximum(start, 0) // stride
                 hits &= reader * stride == start
             tap.append(k)
@@ -174,5 +180,6 @@ def route_to_winners(
     total = kp.var(0.0)
     for tap, _ in readers(geometry, place.position):
         won = tap.read(winners, place, geometry, -1) == i
-        total += tap._replace(inside=won).read(dy, place, geometry)
+        # Reading only what was won would make each load wait for the one before.
+        total += kp.where(won, tap.read(dy, place, geometry), 0.0)
     return total
