@@ -17,7 +17,7 @@ def compiled(gpu_backend, monkeypatch):
 
 
 def attend(x, softmax):
-    weights = softmax(x @ x.mT / 8)
+    weights = softmax(x @ x[0, :1].mT @ x[1, :1] @ x.mT / 64)
     return (weights - x.__array_namespace__().mean(weights, axis=-1, keepdims=True)) @ x
 
 

@@ -145,21 +145,14 @@ def _launch_fastest(
 
 def _plan_any_size(plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array) -> kp.Array:
     """One program for single rows and one for all else. Only a weight's sizes are counted on."""
-    if not (product.batch == 1 and product.a.is_plain and product.a.inner_major):
-        product = _without_vectors(product)
+    if product.batch > 1 and plan.call.kernel == "BatchMatMul":
+        raise kr.Declined("any side may vary, and the map twin counts on none")
     if product.rows == 1:
         return _launch_thin(plan, product, a, b)
     splits = _least_splits(plan, product.inner)
     with plan.attempt():
         return launch_tiled(plan, product, a, b, ANY_SIZE_TILE, splits)
     return launch_tiled(plan, product, a, b, SOFTWARE_TILE, splits)
-
-
-def _without_vectors(product: Product) -> Product:
-    left, right = (dataclasses.replace(each, vectors=False) for each in (product.a, product.b))
-    rows, columns = product.rows, product.columns
-    place = product.place or (lambda batch, row, column: (batch * rows + row) * columns + column)
-    return dataclasses.replace(product, a=left, b=right, place=place, runs=None)
 
 
 def _plan_thin(plan: kp.Plan, product: Product, a: kp.Array, b: kp.Array) -> kp.Array:
