@@ -20,6 +20,7 @@ _TEMPLATES = {
     **kp.calls("fma", arity=3),
     **kp.calls("vector", arity=4),
     "fast_exp": "exp({0})",
+    "fast_exp2": "exp2({0})",
     "load4": "cast(load4({memory}, {index}), {vector})",
     **dict.fromkeys(("store4", "store.vector"), kp.TREE.templates["store"]),
     **{
@@ -58,6 +59,7 @@ _BY_FEATURE: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
             "round_to_half": "half_from_bits(pack_float16({0}, 0.0))",
         },
     ),
+    "bfloat16": ((), kp.calls("pack_bfloat16", arity=2)),
     "int64": (
         ("int64", "uint64"),
         {f"literal.{name}": f"literal({{0}}, {name})" for name in ("int64", "uint64")},

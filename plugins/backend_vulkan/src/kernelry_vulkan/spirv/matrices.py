@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kernelry_vulkan.spirv.arithmetic import bitcast, component, operate, vector
 from kernelry_vulkan.spirv.control import branch, variable
 from kernelry_vulkan.spirv.memory import SIXTEEN_BYTES, Array, access_of, place_of, store
-from kernelry_vulkan.spirv.module import FLOAT32, UINT32, Module, Type, Value
+from kernelry_vulkan.spirv.module import BFLOAT16, FLOAT32, UINT32, Module, Type, Value
 from kernelry_vulkan.spirv.numbers import Scope, Space
 
 _USES = {"a": 0, "b": 1, "sums": 2}
@@ -25,6 +25,8 @@ class Matrix(NamedTuple):
 
 def _declare(module: Module, use: str, element: Type, rows: int, columns: int) -> Matrix:
     module.capabilities.add("CooperativeMatrixKHR")
+    if element == BFLOAT16:
+        module.capabilities.add("BFloat16CooperativeMatrixKHR")
     numbers = map(module.word, (Scope.SUBGROUP, rows, columns, _USES[use]))
     type_id = module.declare("TypeCooperativeMatrixKHR", module.type_id(element), *numbers)
     return Matrix(module.variable(Space.FUNCTION, type_id), type_id)

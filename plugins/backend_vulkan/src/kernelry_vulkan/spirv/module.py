@@ -118,7 +118,7 @@ class Module:
         if of == BOOL:
             return self.declare("TypeBool")
         if of == BFLOAT16:
-            self.capabilities |= {"BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"}
+            self.capabilities.add("BFloat16TypeKHR")
             return self.declare("TypeFloat", 16, 0)
         if of.bits != 32:
             self.capabilities.add(f"{'Float' if of.kind == 'f' else 'Int'}{of.bits}")

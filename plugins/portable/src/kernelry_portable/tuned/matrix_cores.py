@@ -18,6 +18,7 @@ _OVERHEAD = 100
 # A small group that has a compute unit to itself leaves it idle at each barrier.
 _ALONE = 0.75
 _LEAST_SIDE = 8
+_BAND = 8
 
 
 class Tile(NamedTuple):
@@ -66,6 +67,12 @@ def _product(
     steps: int,
 ) -> None:
     part, batch, down, across = group.ids
+    # Groups that run at once make up a square, and find more of their operands in the cache.
+    top, counts = down // _BAND * _BAND, [*map(kp.ceil_div, result.shape[2:], tile)]
+    across, down = divmod((down % _BAND) * counts[1] + across, kp.clip(counts[0] - top, 1, _BAND))
+    down, across = (
+        kp.minimum(at, n - 1) for at, n in zip((top + down, across), counts, strict=True)
+    )
     rows = down * tile.rows + kp.rows(tile.rows)
     columns = across * tile.columns + kp.columns(tile.columns)
     total = kp.var(0.0)

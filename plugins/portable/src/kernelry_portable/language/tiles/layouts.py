@@ -136,8 +136,11 @@ def dealt_runs(shape: Shape, axis: int, longest: int, *, is_padded: bool = False
     in_line, lines = shape[axis] // length, shape[1 - axis]
     for first in range(0, in_line * lines, threads):
         if is_padded and in_line in (2, 4) and threads % (8 * in_line) == 0:
-            down = (thread // in_line) % (8 // in_line) * in_line + thread // 8 % in_line
-            line, run = thread // (8 * in_line) * 8 + down + first // in_line, thread % in_line
+            line = (thread // in_line) % (8 // in_line) * in_line + thread // 8 % in_line
+            line += thread // (8 * in_line) * 8
+            # As one term, since long indices lose their normal form.
+            line = Value(integers.assume(line.node, 0, threads // in_line - 1))
+            line, run = line + first // in_line, thread % in_line
         elif threads % in_line == 0:
             line, run = thread // in_line + first // in_line, thread % in_line
         else:

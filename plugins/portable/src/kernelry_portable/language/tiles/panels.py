@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -126,7 +127,11 @@ class Panel:
         if source := self._as_such("matrix_fetch", run, node, elements):
             fetched = instruction("matrix_fetch", *source, memory=node.detail.memory)
             return functools.partial(self._write, "matrix_put", run, fetched, source[1])
-        return functools.partial(self.put, run, [elements.at(node, place) for place in run.places])
+        # What is computed from the loads would wait for them, so that comes with the store.
+        reads = [each for each in elements.sources(node) if each.op == "tile_read"]
+        for read, place in itertools.product(reads, run.places):
+            elements.at(read, place)
+        return lambda: self.put(run, [elements.at(node, place) for place in run.places])
 
     def runs(self) -> Iterator[Run]:
         """Yield this thread's share of a tile that any thread can compute."""
