@@ -127,6 +127,10 @@ class Backend(ABC):
         """The backend's own count of its memory, if it keeps one. Leaks show here."""
         return None
 
+    def peak_in_use(self) -> int | None:
+        """The most bytes that were handed out at once since `reset_peak`, if it counts them."""
+        return None
+
     def trim(self) -> None:  # noqa: B027
         """Give pooled memory back to the driver."""
 

@@ -1,6 +1,7 @@
 """Bound kernels, linked into one function of storages with nothing left to look up."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from kernelry.engine.device import StartedDevice
@@ -57,55 +58,82 @@ def link(
     results = [(metas[value], places[value]) for value in outputs]
     last_use = {place: at for at, each in enumerate(launches) for place in each.inputs}
     last_use.update({place: len(launches) for _, place in results})
-    stages = []
-    for at, each in enumerate(launches):
-        made = [(metas[value], metas[value].nbytes) for value in each.outputs]
-        finished = [place for place in set(each.inputs) if last_use[place] == at]
-        stages.append((each.run, each.inputs, made, finished, each))
+    stages = [
+        (
+            _launcher(device, each, [metas[value] for value in each.outputs]),
+            [place for place in set(each.inputs) if last_use[place] == at and place >= count],
+        )
+        for at, each in enumerate(launches)
+    ]
+    if len(stages) == 1 and rebuild is None and results[0][1] == size - 1:
+        only, meta = stages[0][0], results[0][0]
+
+        def run_one(storages: list[Storage], _: object = held) -> Tensor:
+            storages += fixed
+            only(storages)
+            return Tensor(meta, storages[-1])
+
+        return run_one
 
     def run(storages: list[Any], _: object = held) -> Any:
-        """The constants' tensors stay alive, so that nobody takes their buffers for his own."""
+        """The constants' tensors stay alive, or a kernel might be given their buffers to change."""
         storages += fixed
-        for launch, inputs, made, finished, operation in stages:
-            buffers = []
-            for place in inputs:
-                buffers.append(storages[place].buffer)
-            if dropped:
-                release_dropped()
-            try:
-                result = launch(*buffers)  # type: ignore[misc]
-            except MemoryError:
-                nbytes = sum(nbytes for _, nbytes in made)
-                result = retry_with_room(device, operation.what, nbytes, launch, *buffers)  # type: ignore[arg-type]
-            if len(made) > 1:
-                storages += _adopted(device, result, made, [storages[place] for place in inputs])
-            else:
-                buffer, (meta, nbytes) = result[0] if operation.several else result, made[0]
-                for place in inputs:
-                    if storages[place].buffer is buffer:
-                        storages.append(storages[place])
-                        break
-                else:
-                    storages.append(Storage(device, buffer, meta, nbytes))
+        for launch, finished in stages:
+            launch(storages)
             for place in finished:
                 storages[place] = None
-        if rebuild is None:
-            meta, place = results[0]
-            return Tensor(meta, storages[place])
-        return rebuild([Tensor(meta, storages[place]) for meta, place in results])
+        tensors = [Tensor(meta, storages[place]) for meta, place in results]
+        return tensors[0] if rebuild is None else rebuild(tensors)
+
+    return run
+
+
+def _launcher(device: StartedDevice, operation: Operation, metas: list[Meta]) -> Runner:
+    """A function that runs an operation on a list of storages, and appends those that it made."""
+    launch, inputs, _, several, what = operation
+    assert launch is not None
+    made = [(meta, meta.nbytes) for meta in metas]
+    meta, nbytes, is_one = metas[0], sum(meta.nbytes for meta in metas), len(metas) == 1
+
+    def run(storages: list[Storage]) -> None:
+        buffers = []
+        for place in inputs:
+            buffers.append(storages[place].buffer)
+        if dropped:
+            release_dropped()
+        try:
+            result = launch(*buffers)
+        except MemoryError:
+            result = retry_with_room(device, what, nbytes, launch, *buffers)
+        if is_one:
+            buffer = result[0] if several else result
+            for each in buffers:
+                if each is buffer:
+                    break
+            else:
+                return storages.append(Storage(device, buffer, meta, nbytes))
+        given = map(storages.__getitem__, inputs)
+        storages += _adopted(device, result if several else [result], made, buffers, given)
+        return None
 
     return run
 
 
 def _adopted(
     device: StartedDevice,
-    buffers: Sequence[Any],
+    results: Sequence[Any],
     made: list[tuple[Meta, int]],
-    given: list[Storage],
+    given: list[Any],
+    storages: Iterable[Storage],
 ) -> list[Storage]:
-    """A storage for each buffer. One that came in, or comes twice, is shared."""
-    owners = {id(storage.buffer): storage for storage in given}
-    for buffer, (meta, nbytes) in zip(buffers, made, strict=True):
-        if id(buffer) not in owners:
-            owners[id(buffer)] = Storage(device, buffer, meta, nbytes)
-    return [owners[id(buffer)] for buffer in buffers]
+    """A storage for each buffer. One that was given, or comes twice, is shared."""
+    returned = set(map(id, results))
+    is_back = map(returned.__contains__, map(id, given))
+    owners = {id(each.buffer): each for each in itertools.compress(storages, is_back)}
+    adopted = []
+    for buffer, (meta, nbytes) in zip(results, made, strict=True):
+        storage = owners.get(key := id(buffer))
+        if storage is None:
+            storage = owners[key] = Storage(device, buffer, meta, nbytes)
+        adopted.append(storage)
+    return adopted

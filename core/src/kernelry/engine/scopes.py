@@ -113,6 +113,7 @@ class MemoryInfo:
         num_bytes: The bytes of the live tensors' elements; tensors that share a buffer count once.
         pooled_bytes: Freed memory that the backend keeps for reuse.
         peak_bytes: The most that was ever in use, temporaries of kernels included.
+        peak_unpooled_bytes: The same, without what was kept for reuse at the time.
     """
 
     backend: str
@@ -121,6 +122,7 @@ class MemoryInfo:
     num_bytes: int
     pooled_bytes: int
     peak_bytes: int
+    peak_unpooled_bytes: int = 0
 
 
 def memory(backend: str | None = None) -> MemoryInfo:
@@ -129,6 +131,7 @@ def memory(backend: str | None = None) -> MemoryInfo:
     release_dropped()
     held = [storage for storage in storages_on(device) if storage.constant is None]
     usage = device.backend.usage() or Usage(0, 0, 0, 0)
+    in_use = device.backend.peak_in_use()
     return MemoryInfo(
         device.label,
         num_tensors=sum(storage.holders for storage in held),
@@ -136,6 +139,7 @@ def memory(backend: str | None = None) -> MemoryInfo:
         num_bytes=device.num_bytes,
         pooled_bytes=usage.pooled_bytes,
         peak_bytes=max(device.peak_bytes, usage.peak_bytes),
+        peak_unpooled_bytes=max(device.peak_bytes, usage.peak_bytes if in_use is None else in_use),
     )
 
 

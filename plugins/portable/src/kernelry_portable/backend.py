@@ -94,7 +94,8 @@ class ShaderBackend(ShaderRuntime, kr.Backend):
 
     def release(self, buffer: Buffer) -> None:
         if self._wide_copies and (wide := self._wide_copies.pop(buffer, None)):
-            wide.shelf.append(wide)
+            super().release(wide)
+        self._pool.lent_bytes -= buffer.capacity
         buffer.shelf.append(buffer)
 
     @functools.cached_property

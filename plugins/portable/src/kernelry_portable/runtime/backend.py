@@ -291,6 +291,7 @@ class ShaderRuntime(ShaderStorage):
             return buffer
 
     def release(self, buffer: Buffer) -> None:
+        self._pool.lent_bytes -= buffer.capacity
         buffer.shelf.append(buffer)
 
     def devices(self) -> Sequence[str]:
@@ -298,6 +299,9 @@ class ShaderRuntime(ShaderStorage):
 
     def usage(self) -> kr.Usage:
         return self._pool.usage()
+
+    def peak_in_use(self) -> int | None:
+        return self._pool.peak_lent_bytes
 
     def trim(self) -> None:
         with self.lock:

@@ -37,6 +37,9 @@ class BufferPool:
         lock: The backend's lock, held around both.
         largest: The largest capacity that the device allows.
         budget: The most bytes to hold in all, if there is such a limit.
+
+    Attributes:
+        lent_bytes: The capacity of the buffers in use. Whoever shelves one subtracts its own.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class BufferPool:
         self._shelves: dict[int, list[Buffer]] = {}
         self._shelf_by_size: dict[int, list[Buffer]] = {}
         self._buffers: set[Buffer] = set()
+        self.lent_bytes = self.peak_lent_bytes = 0
         self._held_bytes = 0
         self._peak_held_bytes = 0
         self._peak_used_bytes = 0
@@ -62,9 +66,15 @@ class BufferPool:
     def take(self, nbytes: int) -> Buffer:
         """Return a buffer of at least `nbytes`, with any contents."""
         try:
-            return self._shelf_by_size[nbytes].pop()
+            buffer = self._shelf_by_size[nbytes].pop()
         except LookupError:
-            pass
+            buffer = self._take_new(nbytes)
+        self.lent_bytes = lent = self.lent_bytes + buffer.capacity
+        if lent > self.peak_lent_bytes:
+            self.peak_lent_bytes = lent
+        return buffer
+
+    def _take_new(self, nbytes: int) -> Buffer:
         while True:
             with self._lock:
                 shelf = self._stocked_shelf(int(nbytes))
@@ -132,6 +142,7 @@ class BufferPool:
     def reset_peak(self) -> None:
         """Count the peak of `usage` from what is held now."""
         self._peak_held_bytes = self._held_bytes
+        self.lent_bytes = self.peak_lent_bytes = self.usage().bytes
 
     def close(self) -> None:
         """Destroy every buffer, in use or not."""

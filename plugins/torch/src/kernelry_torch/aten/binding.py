@@ -14,6 +14,7 @@ PLACEMENT = {"device", "layout", "memory_format", "pin_memory", "non_blocking", 
 _SELECTORS = {"condition", "mask"}
 _SCALINGS = {aten.mul.Tensor, aten.div.Tensor}
 _DTYPE = "ScalarType"
+_FEW = 8
 UNKNOWN: Any = object()
 """Stands for the results of an operator whose shapes depend on data."""
 
@@ -160,6 +161,8 @@ def _fitted(made: Any, meta: Any) -> Any:
     if made is None or meta is None:
         return made
     if not isinstance(meta, kr.Meta):
+        if len(meta) > _FEW and tuple([getattr(x, "meta", None) for x in made]) == meta:
+            return tuple(made)
         return tuple([_fitted(*pair) for pair in zip(made, meta, strict=True)])
     if not isinstance(made, kr.Tensor):
         return kr.full(meta.shape, made, dtype=meta.dtype)

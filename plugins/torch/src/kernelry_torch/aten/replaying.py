@@ -16,12 +16,13 @@ def _taken_apart(values: Iterable[Any], tensors: list[kr.Tensor]) -> tuple[Hasha
     """A signature from which `_put_together` makes the values again. Collects the tensors."""
     signature: list[Hashable] = []
     for value in values:
-        if isinstance(value, np.generic):
-            is_wide = any(x.dtype == kr.float64 for x in tensors)
-            value = kr.asarray(value.item(), dtype=kr.float64 if is_wide else kr.float32)
         if isinstance(value, kr.Tensor):
             tensors.append(value)
             signature.append(value.meta)
+        elif isinstance(value, np.generic):
+            is_wide = any(x.dtype == kr.float64 for x in tensors)
+            tensors.append(kr.asarray(value.item(), dtype=kr.float64 if is_wide else kr.float32))
+            signature.append(tensors[-1].meta)
         elif type(value) in (list, tuple):
             signature.append((type(value), _taken_apart(value, tensors)))
         else:

@@ -12,9 +12,11 @@ from kernelry_torch.aten.table import aten
 from kernelry_torch.compiler.steps import (
     DEVICE,
     Step,
+    all_evaluated,
     evaluated,
     home_of,
     is_view,
+    make_steps_of_lone_views,
     needs,
     root_of,
 )
@@ -48,6 +50,7 @@ class CompiledGraph:
             node.replace_all_uses_with(node.args[0])
         outputs = list(nodes[-1].args[0])
         self._returned, self._saved = outputs[:returned], outputs[len(outputs[:returned]) :]
+        make_steps_of_lone_views(outputs)
         changes = set(self._changes)
         steps = [Step(node, module) for node in nodes if _is_step(node) and node not in changes]
         self._draws_on_host = any(step.draws_on_host for step in steps)
@@ -55,7 +58,7 @@ class CompiledGraph:
         written = [node.args[1:] for node in self._changes]
         self._body = Body(steps, needs((outputs, written)), self._addressed)
         used = {*needs(written), *(node for step in steps for node in step.needs)}
-        self._used = [node for node in self._inputs if node in used]
+        self._used = [node for node in self._inputs if node in used and not _is_ours(node)]
         self._homes = {node: home for node in needs(self._returned) if (home := home_of(node))}
         self._latest: dict[Node, Upload | None] = {}
 
@@ -75,9 +78,9 @@ class CompiledGraph:
             for node, new in zip(self._changes, written, strict=True):
                 self._change(node, given[node.args[0]], new)
             values |= given
-            saved = evaluated(self._saved, values)
+            saved = all_evaluated(self._saved, values)
             values.update({node: values[node].to(home) for node, home in self._homes.items()})
-            return [*evaluated(self._returned, values), *saved]
+            return [*all_evaluated(self._returned, values), *saved]
 
     def _on_device(self, node: Node, tensor: torch.Tensor) -> torch.Tensor:
         if node not in self._addressed:
@@ -106,6 +109,10 @@ def _changes_an_input(node: Any) -> bool:
     schema = getattr(node.target, "_schema", None)
     is_mutable = schema is not None and schema.is_mutable
     return is_mutable and getattr(node.args[0], "op", None) == "placeholder"
+
+
+def _is_ours(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor) and not home_of(node)
 
 
 def _is_step(node: Node) -> bool:

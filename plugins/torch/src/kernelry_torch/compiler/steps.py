@@ -6,6 +6,7 @@ between steps, and a graph's outputs share memory as they would without `torch.c
 
 import functools
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -24,13 +25,29 @@ from kernelry_torch.fallback import on_host
 Values: TypeAlias = dict[Node, Any]
 
 DEVICE = torch.device(NAME, 0)
+_AS_STEP = "kernelry_as_step"
 
 
 def is_view(node: Node) -> bool:
     """Whether a node gives a view, several, or one of those."""
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
-    return bool(getattr(node.target, "is_view", False))
+    return bool(getattr(node.target, "is_view", False)) and _AS_STEP not in node.meta
+
+
+def make_steps_of_lone_views(outputs: Sequence[Any]) -> None:
+    """Take an output inside the recording if it is a view of memory that nothing else shows.
+
+    Most gradients are, and a view costs more outside than all else that is done for an output.
+    """
+    nodes = [each for each in outputs if isinstance(each, Node)]
+    shown = Counter(map(root_of, nodes))
+    for node in nodes:
+        root = root_of(node)
+        is_lone = root is not node and root.op == "call_function" and shown[root] == 1
+        is_lone = is_lone and len(node.users) == 1
+        if is_lone and node.target is not operator.getitem and _Strides(node).is_dense:
+            node.meta[_AS_STEP] = True
 
 
 def root_of(node: Node) -> Node:
@@ -50,6 +67,11 @@ def evaluated(arguments: Any, values: Values) -> Any:
     """Arguments with a value in the place of each node."""
     # A closure that called itself would be a cycle, and keep the values until a collection.
     return map_arg(arguments, functools.partial(_value_of, values))
+
+
+def all_evaluated(nodes: Sequence[Any], values: Values) -> list[Any]:
+    """The same for a graph's outputs, of which most have a value already."""
+    return [values[x] if type(x) is Node and x in values else evaluated(x, values) for x in nodes]
 
 
 def _value_of(values: Values, node: Any) -> Any:
@@ -92,7 +114,7 @@ class Step:
             held = operator.attrgetter(target)(module)
             self.recordable = isinstance(held, torch.Tensor)
             target = functools.partial(_constant, held)
-        elif target is aten._unsafe_view.default:
+        elif target in (aten._unsafe_view.default, aten.view.default):
             target = torch.reshape
         elif (name := getattr(target, "__name__", "")) in _RANDOM_STATE:
             target = _RANDOM_STATE[name]
@@ -129,6 +151,10 @@ class _Strides:
             if None not in hints and is_dense(shape, strides):
                 self._order = slowest_first(strides)
                 self._fixed = strides if all(isinstance(x, int) for x in given) else None
+
+    @property
+    def is_dense(self) -> bool:
+        return self._order is not None
 
     def imposed_on(self, tensor: Any) -> Any:
         if self._order is None or tensor is None:

@@ -83,16 +83,19 @@ class _Stretch:
         self._spent = [node for node in self.inputs if node in dead]
         self._addressed = [node in addressed for node in self.inputs]
         self._recordings: dict[Hashable, _Recording] = {}
+        self._latest: _Recording | None = None
         self._new_sizes = 0
 
     def run(self, values: Values) -> None:
         if not self._recordable:
             return self.run_steps(values)
         arguments, key = _taken_apart([values[node] for node in self.inputs], self._addressed)
-        recording = self._recordings.pop(key, None) or _Recording(self, key)
-        self._recordings[key] = recording
-        if len(self._recordings) > MOST_SIZES:
-            del self._recordings[next(iter(self._recordings))]
+        recording = self._latest
+        if recording is None or recording.key != key:  # Hashing a model's key takes longer.
+            self._latest = recording = self._recordings.pop(key, None) or _Recording(self, key)
+            self._recordings[key] = recording
+            if len(self._recordings) > MOST_SIZES:
+                del self._recordings[next(iter(self._recordings))]
         recording.calls += 1
         if self._new_sizes < SIZES_RECORDED_AT_ONCE and recording.calls == 1:
             self._new_sizes += 1
@@ -124,7 +127,7 @@ class _Recording:
 
     def __init__(self, stretch: _Stretch, key: Sequence[Any]) -> None:
         self.calls = 0
-        self._stretch, self._key = weakref.proxy(stretch), key
+        self._stretch, self.key = weakref.proxy(stretch), key
         self._results: list[tuple[Any, Any]] = []
         # kr.jit checks at each call all that a function can reach, but not past a weak reference.
         self._jitted = kr.jit(functools.partial(_compiled_graph, weakref.ref(self)))
@@ -134,17 +137,17 @@ class _Recording:
         return [make(next(made)) if make else other for make, other in self._results]
 
     def record(self, arguments: Iterator[kr.Tensor]) -> list[kr.Tensor]:
-        given = (_put_together(each, arguments) for each in self._key)
+        given = (
+            _put_together(self.key[at : at + 3], arguments) for at in range(0, len(self.key), 3)
+        )
         values = dict(zip(self._stretch.inputs, given, strict=True))
         self._stretch.run_steps(values, recording=True)
         results = [values[node] for node in self._stretch.outputs]
-        self._results = [
-            (memory.allocation(tuple(x.shape), x.stride(), x.dtype), None)
-            if isinstance(x, torch.Tensor)
-            else (None, x)
-            for x in results
+        pairs = [
+            memory.taken_apart(x) if isinstance(x, torch.Tensor) else (None, x) for x in results
         ]
-        return [memory.read(x) for x in results if isinstance(x, torch.Tensor)]
+        self._results = [(make, None if make else other) for make, other in pairs]
+        return [value for make, value in pairs if make]
 
 
 def _compiled_graph(recording: Callable[[], Any], /, *arguments: kr.Tensor) -> Any:
@@ -154,7 +157,7 @@ def _compiled_graph(recording: Callable[[], Any], /, *arguments: kr.Tensor) -> A
 def _taken_apart(
     given: list[Any], addressed: list[bool]
 ) -> tuple[list[kr.Tensor], tuple[Any, ...]]:
-    """The values of some inputs, and a key from which `_put_together` makes them again.
+    """The values of some inputs, and a key with three items for each, which describe it.
 
     A view of a whole storage is taken inside the recording, where it fuses. A part is cut out
     before it, or each offset would be recorded.
@@ -162,19 +165,17 @@ def _taken_apart(
     arguments, key = [], list[Any]()
     for x, is_addressed in zip(given, addressed, strict=True):
         if not isinstance(x, torch.Tensor):
-            key.append((None, x, repr(x)))
+            key += None, x, repr(x)
             continue
         layout, storage = memory.layout_of(x), memory.storage_of(x)
         held, value = storage.held
         if held == layout:
-            key.append((layout, None, 0))
+            key += held, None, 0
         elif held is not None and held[2] == layout[2] and (is_addressed or _spans(x, storage)):
-            key.append((held, layout, x.storage_offset()))
+            key += held, layout, x.storage_offset()
         else:
             value = memory.read(x)
-            key.append(
-                ((layout[0], dense_strides(layout[0], slowest_first(layout[1])), x.dtype), None, 0)
-            )
+            key += (layout[0], dense_strides(layout[0], slowest_first(layout[1])), x.dtype), None, 0
         arguments.append(value)
     return arguments, tuple(key)
 
@@ -183,7 +184,7 @@ def _spans(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
     return bool(extent(tensor.shape, tensor.stride()) * tensor.element_size() == storage.nbytes())
 
 
-def _put_together(described: tuple[Any, ...], arguments: Iterator[kr.Tensor]) -> Any:
+def _put_together(described: Sequence[Any], arguments: Iterator[kr.Tensor]) -> Any:
     held, view, offset = described
     if held is None:
         return view

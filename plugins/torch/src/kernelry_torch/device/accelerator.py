@@ -23,10 +23,10 @@ def can_take_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
 
 
 def _statistics(index: int) -> dict[str, Any]:
-    peak, reserved = module.max_memory_allocated(), module.memory_reserved()
+    peak, reserved = module.max_memory_allocated(), module.max_memory_reserved()
     return {
         "allocated_bytes": {"all": {"current": module.memory_allocated(), "peak": peak}},
-        "reserved_bytes": {"all": {"current": reserved, "peak": max(peak, reserved)}},
+        "reserved_bytes": {"all": {"current": module.memory_reserved(), "peak": reserved}},
     }
 
 

@@ -11,7 +11,7 @@ import kernelry as kr
 from kernelry_torch.aten.binding import UNKNOWN, arranged, spelled
 from kernelry_torch.aten.table import Operator, loaded_table
 from kernelry_torch.conversion import kernelry_dtype, torch_dtype
-from kernelry_torch.device import memory
+from kernelry_torch.device import lists, memory
 from kernelry_torch.device.forms import form_of, written
 from kernelry_torch.device.generators import Generator, drawing_from
 from kernelry_torch.device.plans import MappedCall, check_devices, expected_result, packer
@@ -25,6 +25,7 @@ _SIZED_BY_NUMBERS = ("aten::arange", "aten::range")
 # On a device of its own, PyTorch's composites of these only raise.
 _STUBS = "aten::convolution", "aten::convolution_backward"
 _UNMARKED_WRITES = {"aten::native_batch_norm": (3, 4), "aten::batch_norm_update_stats": (1, 2)}
+_TENSORS = {torch.Tensor, torch.nn.Parameter}
 _internals: Any = torch._C
 _run_backward_in_threads = _internals._set_multithreading_enabled
 
@@ -106,7 +107,7 @@ class Kernel:
                 reason = str(declined)
                 continue
             if call.writes:
-                return self._finish_writes(plan, call.writes, given, values, made)
+                return self._finish_writes(plan, call, given, values, made)
             return self._store(given, made) if self._form.targets else plan.pack(made)
         with _internals._DisableAutocast(), _internals.DisableTorchFunction():
             result = self._decomposed(plan, given, values)
@@ -141,19 +142,15 @@ class Kernel:
     def _finish_writes(
         self,
         plan: _Prepared,
-        writes: tuple[int, ...],
+        call: MappedCall,
         given: list[Any],
         values: list[Any],
         made: Any,
     ) -> Any:
-        results, changes = made[: -len(writes)], made[-len(writes) :]
-        for at, change in zip(writes, changes, strict=True):
+        results, changes = made[: -len(call.writes)], made[-len(call.writes) :]
+        for (at, write), change in zip(call.writes, changes, strict=True):
             if change is not None:
-                is_list = isinstance(values[at], list)
-                for pair in (
-                    zip(values[at], change, strict=True) if is_list else [(values[at], change)]
-                ):
-                    memory.write(*pair)
+                write(values[at], change)
         # The dispatcher counts changes to one tensor, but leaves a list's to the kernel.
         if self._operator.__name__.startswith("_foreach_"):
             torch.autograd.graph.increment_version(values[0])
@@ -205,6 +202,8 @@ class Kernel:
 def kernel_for(operator: Operator) -> Callable[..., Any]:
     """What the dispatcher calls for an operator that computes something."""
     kernel = Kernel(operator)
+    if operator.__name__.startswith("_foreach_") and written(operator) == (0,):
+        return lists.in_parts(kernel) if operator in loaded_table().mappings else kernel
     # Optimisers pass hundreds of tensors with new numbers at each step, and a library's own
     # operator may do anything.
     is_listed = operator.__name__.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_amp_"))
@@ -219,8 +218,13 @@ def _signature(values: list[Any], is_data: list[bool]) -> Hashable:
         if isinstance(x, torch.Tensor):
             key += x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg(), x.is_cpu
         elif type(x) is list:
-            is_flat = not x or type(x[0]) is int
-            key.append(tuple(x) if is_flat else _signature(x, [is_data[at]] * len(x)))
+            kinds = set(map(type, x))
+            if kinds <= _TENSORS:
+                key += list, lists.described(x)
+            elif kinds == {float} and is_data[at]:
+                key += float, len(x)
+            else:
+                key.append(tuple(x) if kinds == {int} else _signature(x, [is_data[at]] * len(x)))
         elif type(x) is float and is_data[at]:
             key.append(float)
         else:

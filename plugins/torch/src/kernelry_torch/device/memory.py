@@ -151,6 +151,21 @@ def wrap(value: kr.Tensor, strides: Sequence[int] | None = None) -> torch.Tensor
     return allocation(value.shape, given, torch_dtype(value.dtype))(value)
 
 
+def is_whole(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has each element of its storage once."""
+    size = tensor.numel() * tensor.element_size()
+    return size == tensor.untyped_storage().nbytes() and is_dense(tensor.shape, tensor.stride())
+
+
+def taken_apart(tensor: torch.Tensor) -> tuple[Callable[[kr.Tensor], torch.Tensor], kr.Tensor]:
+    """A function and a value that give a copy of a tensor. A transposition is left undone."""
+    layout, (held, value) = layout_of(tensor), storage_of(tensor).held
+    is_like = held is not None and held[2:] == layout[2:] and is_whole(tensor)
+    if not is_like or _only_reshapes(held, layout):
+        held, value = None, read(tensor)
+    return allocation(tuple(layout[0]), layout[1], layout[2], held), value
+
+
 def read(tensor: torch.Tensor) -> kr.Tensor:
     """The value of a tensor on the device. It may be shared, so don't change or dispose of it."""
     return read_as(tensor, layout_of(tensor))

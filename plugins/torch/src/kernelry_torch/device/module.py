@@ -12,8 +12,8 @@ from kernelry_torch.conversion import download, upload
 __all__ = [
     "current_device", "device", "device_count", "empty_cache", "get_amp_supported_dtype",
     "get_device_name", "get_rng_state", "is_available", "is_initialized", "manual_seed",
-    "manual_seed_all", "max_memory_allocated", "memory_allocated", "memory_reserved",
-    "reset_peak_memory_stats", "set_device", "set_rng_state", "synchronize",
+    "manual_seed_all", "max_memory_allocated", "max_memory_reserved", "memory_allocated",
+    "memory_reserved", "reset_peak_memory_stats", "set_device", "set_rng_state", "synchronize",
 ]  # fmt: skip
 
 _importer = os.getpid()
@@ -78,6 +78,11 @@ def memory_reserved(device: Any = None) -> int:
 
 def max_memory_allocated(device: Any = None) -> int:
     """The most bytes that were in use at once, temporaries of kernels included."""
+    return kr.memory().peak_unpooled_bytes
+
+
+def max_memory_reserved(device: Any = None) -> int:
+    """The most bytes that were held at once, with the freed buffers that were kept for reuse."""
     return kr.memory().peak_bytes
 
 

@@ -12,7 +12,7 @@ from kernelry_torch.aten.binding import UNKNOWN, Binding, spelled
 from kernelry_torch.aten.results import inferred
 from kernelry_torch.aten.table import Mapping, Operator
 from kernelry_torch.conversion import kernelry_dtype, upload
-from kernelry_torch.device import memory
+from kernelry_torch.device import lists, memory
 from kernelry_torch.device.storage_operators import is_ours
 
 _DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -75,7 +75,7 @@ class MappedCall:
         names = [each.name for each in operator._schema.arguments]
         swapped = [name for name in mapping.transposable if _is_swapped(values[names.index(name)])]
         broadcasts = torch.Tag.pointwise in operator.tags and result is not UNKNOWN
-        self.writes = tuple(map(names.index, mapping.writes))
+        self.writes = [(at, _writer(values[at])) for at in map(names.index, mapping.writes)]
         self._binding = Binding(mapping, operator, values, result, swapped)
         self._readers = [
             (at, reader)
@@ -96,11 +96,19 @@ def _is_swapped(value: Any) -> bool:
     return bool(0 < value.stride(-2) < value.stride(-1))
 
 
+def _writer(value: Any) -> Callable[[Any, Any], None]:
+    if isinstance(value, list):
+        return functools.partial(lists.write_all, [*map(memory.layout_of, value)])
+    return memory.write
+
+
 def _reader(value: Any, swapped: bool, broadcasts: bool) -> Reader | None:
     if isinstance(value, list):
         readers = [_reader(each, False, False) for each in value]
         if not any(readers):
             return None
+        if all(readers) and upload not in readers:
+            return functools.partial(lists.read_all, [*map(memory.layout_of, value)])
         return lambda xs: [read(x) if read else x for read, x in zip(readers, xs, strict=True)]
     if not isinstance(value, torch.Tensor):
         return None

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import kernelry as kr
 from kernelry_torch.device import memory
-from kernelry_torch.device.strides import is_dense
 from kernelry_torch.fallback import fallbacks
 
 # Recording costs what some ten calls do, and many a signature never comes back.
@@ -158,7 +157,7 @@ class _Shortcut:
             _require(x.untyped_storage() is storage and _view_of(x) == view)
             if storage.held is not held:
                 # Arguments may share a storage, and would then undo each other's writes to parts.
-                _require(id(x) in places and _is_whole(x) and storage.held[0] is not None)
+                _require(id(x) in places and memory.is_whole(x) and storage.held[0] is not None)
                 changes.append((places[id(x)], storage.held[0]))
                 made.append(storage.held[1])
         # So too, a decomposition that writes might read that through another argument.
@@ -169,12 +168,14 @@ class _Shortcut:
             if x is None or id(x) in places:
                 results.append((None, places.get(id(x))))
                 continue
-            _require(type(x) is _Tensor and hasattr(x.untyped_storage(), "held") and _is_whole(x))
+            _require(
+                type(x) is _Tensor and hasattr(x.untyped_storage(), "held") and memory.is_whole(x)
+            )
             _require(id(x.untyped_storage()) not in seen and not (x.is_conj() or x.is_neg()))
             seen.add(id(x.untyped_storage()))
-            held, value = memory.storage_of(x).held
-            _require(held is not None)
-            results.append((memory.allocation(tuple(x.shape), x.stride(), x.dtype, held), None))
+            _require(memory.storage_of(x).held[0] is not None)
+            make, value = memory.taken_apart(x)
+            results.append((make, None))
             made.append(value)
         is_flat = type(result) is tuple and all(x is None or type(x) is _Tensor for x in result)
         self._structure = None if structure.is_leaf() else tuple if is_flat else structure
@@ -204,8 +205,3 @@ def _mapped(kind: type, function: Callable[[Any], Any], given: Any) -> Any:
 
 def _view_of(tensor: torch.Tensor) -> tuple[memory.Layout, int]:
     return memory.layout_of(tensor), int(tensor.storage_offset())
-
-
-def _is_whole(tensor: torch.Tensor) -> bool:
-    size = tensor.numel() * tensor.element_size()
-    return size == tensor.untyped_storage().nbytes() and is_dense(tensor.shape, tensor.stride())

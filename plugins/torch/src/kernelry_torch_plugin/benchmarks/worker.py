@@ -41,8 +41,9 @@ class Worker:
 
     def notes(self) -> dict[str, float]:
         """The peak memory, where the device tells it."""
-        peak = getattr(self._device, "max_memory_allocated", None)
-        return {"peak MB": peak() / 1e6} if peak else {}
+        figures = {"peak MB": "max_memory_allocated", "reserved MB": "max_memory_reserved"}
+        found = {note: getattr(self._device, name, None) for note, name in figures.items()}
+        return {note: peak() / 1e6 for note, peak in found.items() if peak}
 
 
 def _seeded(name: str, setting: workloads.Setting) -> workloads.Work:
