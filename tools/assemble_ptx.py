@@ -17,6 +17,7 @@ from pathlib import Path
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_opencl.dialect import OPENCL, for_nvidia
+from kernelry_opencl.hopper import retargeted
 
 LIBRARY = "/usr/lib/clc/nvptx64--nvidiacl.bc"
 
@@ -43,12 +44,13 @@ def assemble(source: str, clang: str, folder: Path) -> str:
     ]
     subprocess.run(command, input=source, text=True, check=True)
     # Only for this target does ptxas allow the shared memory that the driver does for all.
-    text = re.sub(r"\.version .*\n\.target sm_80", ".version 8.0\n.target sm_90a", ptx.read_text())
-    ptx.write_text(text)
+    text = re.sub(r"\.version .*\n\.target sm_80", ".version 8.0\n.target sm_90", ptx.read_text())
+    ptx.write_bytes(retargeted(text.encode()))
     command = ["ptxas", "-v", "-arch=sm_90a", ptx, "-o", folder / "kernel.cubin"]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     found = re.findall(
-        r"\b(mma|ldmatrix|cp\.async\.cg|shfl|bar|[ls][dt]\.(?:global|shared)\S*)[.\s]", text
+        r"\b(mma|mma_async|ldmatrix|cp\.async\.cg|shfl|bar|[ls][dt]\.(?:global|shared)\S*)[.\s]",
+        text,
     )
     return done.stdout + ", ".join(f"{found.count(op)} {op}" for op in sorted({*found}))
 

@@ -7,12 +7,13 @@ from pathlib import Path
 import kernelry_portable as kp
 
 _ASM = re.compile(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)(.*?)\);$', re.DOTALL | re.MULTILINE)
-_OPERAND = re.compile(r'"[=+]?[rfl]"\((.*?)\)\s*(?=, "|:(?= "|$)|$)', re.DOTALL)
+_OPERAND = re.compile(r'"[=+]?[rfln]"\((.*?)\)\s*(?=, "|:(?= "|$)|$)', re.DOTALL)
 _STATE = """
   __local uint board[2 * MOST_THREADS * POSTED];
   State state, *ptx = &state;
   state.board = board, state.thread = get_local_id(0);
   state.side = state.first = state.count = state.committed = 0;
+  state.done = state.started = state.batches = 0;
 """
 
 
@@ -20,6 +21,13 @@ def _in_c(statement):
     """An asm statement as calls of the macros in ptx.cl."""
     operands, lines = _OPERAND.findall(statement[2]), []
     text = "".join(re.findall(r'"([^"]*)"', statement[1])).removeprefix("{ ").removesuffix(" }")
+    text = text.removeprefix("//HOPPER ").replace("exit; //FIRST BUILD", "").replace("::", "_")
+    # The sums of a wide instruction are one array, and its shape and dtype become operands.
+    text = re.sub(
+        r"wgmma.mma_async\S*n(\d+)k16.f32.(\w+)\S* \{.*?\}, (\{?)",
+        lambda m: f"wgmma{'.held' * bool(m[3])} {m[1]}, {m[2].upper()}, &%0, ",
+        text,
+    )
     for instruction in filter(None, map(str.strip, text.split(";"))):
         name, _, rest = instruction.replace("mov.b64 {", "split.b64 {").partition(" ")
         rest = re.sub(r"[{}\[\]]", "", rest)
@@ -35,16 +43,35 @@ def _without_ptx(source):
     for name in re.findall(r"^\w+ (\w+)\(", source, re.MULTILINE):
         source = re.sub(rf"(?<![\w.]){name}\(", f"{name}(ptx, ", source)
         source = re.sub(rf"^(\w+ {name}\()ptx", r"\1State *ptx", source, flags=re.MULTILINE)
+    # PoCL aligns to 128 bytes at most.
+    source = re.sub(
+        r"__local uint (\w+)\[(\d+)\] __attribute__\(\(aligned\(1024\)\)\);",
+        r"__local uint \1_room[\2 + 256], *\1 = \1_room + -(size_t)\1_room % 1024 / 4;",
+        source,
+    )
     source = re.sub(r"__kernel .*\{", lambda line: line[0] + _STATE, _ASM.sub(_in_c, source))
     return Path(__file__).with_name("ptx.cl").read_text("utf-8") + source
+
+
+def _emulated(real):
+    return dataclasses.replace(real, frame=lambda listing: _without_ptx(real.frame(listing)))
 
 
 def nvidia(plain):
     """NVIDIA's own dialect, with each PTX instruction emulated."""
     from kernelry_opencl.dialect import for_nvidia
 
-    real = for_nvidia(plain, (8, 6), tf32=True)
-    return dataclasses.replace(real, frame=lambda listing: _without_ptx(real.frame(listing)))
+    return _emulated(for_nvidia(plain, (8, 6), tf32=True))
+
+
+def hopper(plain):
+    """The same with `wgmma`, and nothing else that a product could fall back on."""
+    from kernelry_opencl.dialect import for_nvidia
+    from kernelry_opencl.warpgroups import with_warpgroups
+
+    real = with_warpgroups(for_nvidia(plain, (9, 0)))
+    wide = [dataclasses.replace(x, shared_bytes=96 << 10) for x in real.fragments if x.widest]
+    return _emulated(dataclasses.replace(real, fragments=wide))
 
 
 # Every thread keeps whole operands, so that none needs another's. PoCL is slow to inline loops.

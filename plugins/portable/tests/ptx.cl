@@ -1,8 +1,14 @@
 // PTX instructions in plain OpenCL C, by the layouts that the PTX ISA gives for them. Nothing here
 // comes from the dialect. All warps of a group run the same instructions, so a barrier joins lanes.
 
-#define MOST_THREADS 128
+#define MOST_THREADS 256
 #define POSTED 6
+
+typedef struct {
+  float *sums, a[32];
+  ulong descriptors[2];
+  int width, kind, adds, turns[2], batch;
+} Product;
 
 typedef struct {
   __local uint *board;
@@ -11,6 +17,9 @@ typedef struct {
   __local uint *targets[64];
   __global const uint *sources[64];
   int groups[64], first, count, committed;
+  // Likewise the wide products.
+  Product products[32];
+  int done, started, batches;
 } State;
 
 // PoCL would copy a function that asks for the thread's id into each of its callers.
@@ -104,3 +113,51 @@ APART void await_copies(State *ptx, int pending) {
 #define cp_async_cg_shared_global(target, source, bytes, size) start_copy(ptx, target, source, size)
 #define cp_async_commit_group() ptx->committed++
 #define cp_async_wait_group(n) await_copies(ptx, n)
+
+// An element of an operand by its descriptor, which has in units of 16 bytes the start at bit 0, the
+// leading offset at 16 and the stride at 32. Bit 62 has the swizzle: 128, 64 or 32 bytes.
+APART float described(State *ptx, int kind, ulong descriptor, int turns, int outer, int k) {
+  const uint width = 256 >> (descriptor >> 62), run = width / 2;
+  const uint leading = (descriptor >> 16 & 0x3fff) * 16, stride = (descriptor >> 32 & 0x3fff) * 16;
+  uint address = (descriptor & 0x3fff) * 16;
+  if (turns) address += outer % run * 2 + outer / run * leading + k % 8 * width + k / 8 * stride;
+  else address += k * 2 + outer % 8 * width + outer / 8 * stride;
+  address ^= address >> 3 & width - 16;
+  // Of an address, 18 bits are left. That does for arrays of under 128 KB.
+  const int past = (int)(address - (uint)(size_t)ptx->board) << 14 >> 14;
+  const uint bits = *(__local ushort *)((size_t)ptx->board + past);
+  return kind == F16 ? from_f16(bits) : from_bf16(bits);
+}
+APART void start_product(State *ptx, int width, int kind, float *sums, ulong a, ulong b, int adds, int turns_a, int turns_b) {
+  Product *p = ptx->products + ptx->started++ % 32;
+  p->sums = sums, p->width = width, p->kind = kind, p->adds = adds, p->batch = ptx->batches;
+  p->descriptors[0] = a, p->descriptors[1] = b, p->turns[0] = turns_a, p->turns[1] = turns_b;
+  for (int n = 0; n < 32 && !a; n++) {
+    const int k = n % 16, lane = LANE / 4 * 4 + k % 8 / 2;
+    p->a[n] = element(ptx, kind, lane, 0, k % 2 + n / 16 * 2 + k / 8 * 4);
+  }
+}
+// A product reads shared memory, and writes its sums, as late as it may.
+APART void await_products(State *ptx, int pending) {
+  for (; ptx->done < ptx->started && ptx->products[ptx->done % 32].batch < ptx->batches - pending; ptx->done++) {
+    Product *p = ptx->products + ptx->done % 32;
+    for (int n = 0; n < 32 && p->descriptors[0]; n++) {
+      const int row = ptx->thread % 128 / 32 * 16 + LANE / 4 + n / 16 * 8;
+      p->a[n] = described(ptx, p->kind, p->descriptors[0], p->turns[0], row, n % 16);
+    }
+    for (int i = 0; i < p->width / 2; i++) {
+      const int column = i / 4 * 8 + LANE % 4 * 2 + i % 2;
+      if (!p->adds) p->sums[i] = 0;
+      for (int k = 0; k < 16; k++)
+        p->sums[i] += p->a[i / 2 % 2 * 16 + k] * described(ptx, p->kind, p->descriptors[1], p->turns[1], column, k);
+    }
+  }
+}
+#define wgmma(width, kind, sums, a, b, adds, sign_a, sign_b, turns_a, turns_b) \
+  start_product(ptx, width, kind, sums, a, b, adds, turns_a, turns_b)
+#define wgmma_held(width, kind, sums, a0, a1, a2, a3, b, adds, sign_a, sign_b, turns_b) \
+  post(ptx, a0, a1, a2, a3, 0, 0), start_product(ptx, width, kind, sums, 0, b, adds, 0, turns_b)
+#define wgmma_commit_group_sync_aligned() ptx->batches++
+#define wgmma_wait_group_sync_aligned(n) await_products(ptx, n)
+#define wgmma_fence_sync_aligned()
+#define fence_proxy_async_shared_cta()

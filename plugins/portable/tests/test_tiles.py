@@ -349,6 +349,12 @@ def test_matrix_instructions_take_attention(tiles):
     check_attention(tiles, np.float16, 41, 16, 16, 1e-3)
 
 
+@on("hopper")
+def test_wide_instructions_read_lines_of_32_64_and_128_bytes_along_either_axis(tiles):
+    check_layer(tiles, np.float16, (70, 72, 40), (64, 48, 32))
+    check_attention(tiles, np.float16, 100, 32, 64, 1e-3)
+
+
 @on("upright")
 def test_matrix_instructions_take_computed_tiles_on_either_side(tiles):
     check_gram(tiles, np.float16, 16)

@@ -6,6 +6,7 @@ from typing import Any
 import kernelry_portable as kp
 from kernelry_opencl.extensions import with_extensions, with_ptx
 from kernelry_opencl.fragments import with_fragments
+from kernelry_opencl.hopper import FIRST_BUILD
 
 _SHORT_INTEGERS = {"int8": "char", "uint8": "uchar", "int16": "short", "uint16": "ushort"}
 _LONG_TYPES = {"int64": "long", "uint64": "ulong", "float64": "double"}
@@ -213,8 +214,8 @@ def pointer_type(array: kp.Declaration) -> str:
     return f"__global {element} *" if array.is_written else f"__global const {element} *restrict "
 
 
-def _declare_shared(array: kp.Declaration) -> str:
-    name, extent = array.name, f"[{array.size}] __attribute__((aligned(16)));"
+def _declare_shared(array: kp.Declaration, alignment: int) -> str:
+    name, extent = array.name, f"[{array.size}] __attribute__((aligned({alignment})));"
     if array.element != "float16":
         return f"  __local {_ALL_TYPES[array.element]} {name}{extent}"
     # Without an extension, `half` is only a type to point to.
@@ -231,10 +232,13 @@ def _frame(listing: kp.Listing) -> str:
         for array in listing.buffers
     ]
     parameters += [f"const {types[dtype]} {name}" for name, dtype in listing.scalars]
+    is_wide = "matrix_begin" in listing.templates_used
     lines = [
         f"{listing.helpers}__attribute__((reqd_work_group_size({listing.group_size}, 1, 1)))",
         f"__kernel void run({', '.join(parameters)}) {{",
-        *map(_declare_shared, listing.shared),
+        # The swizzle that `wgmma` reads follows the bits of an address.
+        *(_declare_shared(array, 1024 if is_wide else 16) for array in listing.shared),
+        *[f'  asm volatile("{FIRST_BUILD}");'] * is_wide,
         "  const int group = get_group_id(1) * get_num_groups(0) + get_group_id(0);",
         "  const int thread = get_local_id(0);",
     ]

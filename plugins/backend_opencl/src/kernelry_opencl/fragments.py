@@ -6,8 +6,8 @@ behaviour of the driver, but the language checks fragments before it first uses 
 
 import kernelry_portable as kp
 
-_LANES = ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0))
-_ELEMENTS = ((0, 1), (8, 0), (0, 8))
+LANES = ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0))
+ELEMENTS = ((0, 1), (8, 0), (0, 8))
 # By the operands' dtype: its name in PTX, and the depth of one instruction.
 _KINDS = {"float16": ("f16", 16), "bfloat16": ("bf16", 16), "float32": ("tf32", 8)}
 # The driver reports 48 KB of shared memory, and gives more. These chips have over 160.
@@ -115,7 +115,7 @@ def with_fragments(dialect: kp.Dialect, chip: tuple[int, int], *, tf32: bool) ->
     # The first amount of shared memory that passes the check is used.
     amounts = (160 if chip in _ROOMY_CHIPS else 96, 72, 0)
     fragments = [
-        kp.Fragments(dtype, 16, 16, depth, 32, _LANES, _ELEMENTS, shared_bytes=amount << 10)
+        kp.Fragments(dtype, 16, 16, depth, 32, LANES, ELEMENTS, shared_bytes=amount << 10)
         for dtype, (_, depth) in _KINDS.items()
         for amount in amounts
         if tf32 or dtype != "float32"

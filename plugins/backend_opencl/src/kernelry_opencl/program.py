@@ -20,6 +20,7 @@ from kernelry_opencl.driver import (
     library,
     translated_errors,
 )
+from kernelry_opencl.hopper import FIRST_BUILD, retargeted
 
 if TYPE_CHECKING:
     from kernelry_opencl.backend import OpenCLBackend
@@ -75,6 +76,11 @@ class OpenCLProgram(kp.Program):
             with contextlib.suppress(kr.BackendError):
                 return cls(backend, shader, binary)
         program = cls.in_turn(backend, shader)
+        if FIRST_BUILD in shader.source:
+            binary = retargeted(program.binary)
+            program = cls.in_turn(backend, shader, binary)
+            _binaries.store(key, binary)
+            return program
         with contextlib.suppress(kr.BackendError):
             _binaries.store(key, program.binary)
         return program

@@ -1,7 +1,6 @@
 """The variants of the tensor-core product, and building them."""
 
 import dataclasses
-import re
 from importlib import resources
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,8 +13,6 @@ if TYPE_CHECKING:
 
 PASS_THREADS = 256
 _PRODUCT_SCALARS = "rows inner columns a_pitch b_pitch a_batch_step b_batch_step steps"
-# Earlier assemblers take the strides of a tensor map in other units.
-_FIRST_PTX_WITH_BYTE_STRIDES = (8, 5)
 
 
 class Variant(NamedTuple):
@@ -103,18 +100,8 @@ def product_shader(variant: Variant, layout: Layout, tail: Tail | None = None) -
 def build_product(
     backend: "OpenCLBackend", variant: Variant, layout: Layout, tail: Tail | None = None
 ) -> kp.Program:
-    """Compile a product twice, with its PTX retargeted in between."""
-    shader = product_shader(variant, layout, tail)
-    program = backend.compile_shader(shader)
-    ptx = program.binary.replace(b".target sm_90", b".target sm_90a").replace(b"//HOPPER ", b"")
-    ptx = ptx.replace(b"exit; //FIRST BUILD", b"")
-    if variant.is_streamed:
-        version = re.search(rb"^\.version (\d+)\.(\d+)", ptx, re.MULTILINE)
-        if not version or tuple(map(int, version.groups())) < _FIRST_PTX_WITH_BYTE_STRIDES:
-            raise kr.BackendError("tensor maps need a driver for CUDA 12.5 or later")
-        # Warps can trade registers only where the assembler knows how many they start with.
-        ptx = ptx.replace(b".reqntid", b".minnctapersm 1\n.reqntid")
-    return backend.program_from_binary(shader, ptx)
+    """Compile a product. `hopper.py` says how its instructions get past the compiler."""
+    return backend.compile_shader(product_shader(variant, layout, tail))
 
 
 def pass_shader(entry: str, dtype: kr.DType) -> kp.Shader:

@@ -15,6 +15,8 @@ from kernelry_fused.portable.heads import Head, Rows
 from kernelry_fused.portable.mask_extents import narrowed
 from kernelry_fused.portable.rows import LOWEST
 
+LOG2_E = 1 / math.log(2)
+
 
 class Block(NamedTuple):
     """How many rows a group owns, how many of the other side it takes a trip, and its threads."""
@@ -32,6 +34,16 @@ def _hide(
     with kp.when(~is_whole):
         counted.set(kp.where(head.sees(query, place), counted, -math.inf))
     return counted.get()
+
+
+def _weights(
+    head: Head, dots: kp.Value, shift: kp.Value, *at: kp.Value, is_whole: kp.Value
+) -> kp.Value:
+    """The softmax, given the log-sum-exp. Without a mask to add, a score costs one `fma`."""
+    if is_additive(head.mask):
+        return kp.fast_exp(_hide(head, dots * head.facts.scale, *at, is_whole=is_whole) - shift)
+    powers = dots * (head.facts.scale * LOG2_E) - shift
+    return kp.fast_exp2(_hide(head, powers, *at, is_whole=is_whole))
 
 
 def _sees_all(head: Head, query: kp.Value, queries: int, place: kp.Value, keys: int) -> kp.Value:
@@ -69,7 +81,7 @@ def attend(
         is_whole = _sees_all(head, first, block.own, start, block.other)
         scores = _hide(head, scores, query, place, is_whole=is_whole)
         top = kp.fast_maximum(peak, kp.reduce(scores, kp.fast_maximum, axis=1))
-        decay, shares = (kp.fast_exp2((x - top) * (late / math.log(2))) for x in (peak, scores))
+        decay, shares = (kp.fast_exp2((x - top) * (late * LOG2_E)) for x in (peak, scores))
         weight.set(weight * decay + kp.reduce(shares, operator.add, axis=1))
         shares = head.dropped(shares, query, place)
         total.set(total * decay + kp.dot(shares, v.tile(start, block.other), dtype))
@@ -85,6 +97,7 @@ class Backward(NamedTuple):
 
     `statistics` is [batch, heads, queries, 2]: each log-sum-exp, which is above -inf, and delta. It
     goes on to a whole block, with a log-sum-exp of inf, so that the queries there get no weight.
+    Its logarithm is to the base 2, unless there is a mask to add.
     """
 
     block: Block
@@ -107,10 +120,10 @@ class Backward(NamedTuple):
         dq = kp.var(0.0)
         for start in starts:
             keys, place = k.tile(start, other), start + kp.columns(other)
-            scores = kp.dot(queries, kp.transpose(keys), dtype) * facts.scale
+            scores = kp.dot(queries, kp.transpose(keys), dtype)
             dweights = kp.dot(dys, kp.transpose(v.tile(start, other)), dtype)
             is_whole = _sees_all(head, first, own, start, other)
-            weights = kp.fast_exp(_hide(head, scores, query, place, is_whole=is_whole) - shift)
+            weights = kp.var(_weights(head, scores, shift, query, place, is_whole=is_whole)).get()
             dq += kp.dot(weights * (head.dropped(dweights, query, place) - delta), keys, dtype)
         target.put_tile(first, own, dq * facts.scale)
 
@@ -127,12 +140,12 @@ class Backward(NamedTuple):
             for number in kp.range(low // other, (high + (other - 1)) // other, limit=most):
                 start, query = number * other, number * other + kp.columns(other)
                 queries, dys = q.tile(start, other), dy.tile(start, other)
-                shift, delta = self._statistics(reader, query)
-                scores = kp.dot(keys, kp.transpose(queries), dtype) * facts.scale
+                scores = kp.dot(keys, kp.transpose(queries), dtype)
                 dweights = kp.dot(values, kp.transpose(dys), dtype)
                 is_whole = _sees_all(head, start, other, first, own)
-                scores = _hide(reader, scores, query, place, is_whole=is_whole)
-                weights = kp.fast_exp(scores - shift)
+                # As variables they are loaded here, while the products may still be running.
+                shift, delta = (kp.var(x).get() for x in self._statistics(reader, query))
+                weights = _weights(reader, scores, shift, query, place, is_whole=is_whole)
                 if dv_target:
                     dv += kp.dot(reader.dropped(weights, query, place), dys, dtype)
                 if dk_target:

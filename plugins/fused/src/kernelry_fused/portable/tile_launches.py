@@ -6,7 +6,7 @@ from typing import Any
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_fused.kernels.attention import AttentionFacts
+from kernelry_fused.kernels.attention import AttentionFacts, is_additive
 from kernelry_fused.portable import tile_attention
 from kernelry_fused.portable.heads import Head, four_axes, offset_of, salt_for, viewed
 from kernelry_fused.portable.mask_extents import extents_of
@@ -121,11 +121,17 @@ def attend(
 
 
 def _statistic(
-    i: kp.Value, log_sum_exp: kp.Input, delta: kp.Input, *, facts: AttentionFacts, out: kr.Meta
+    i: kp.Value,
+    log_sum_exp: kp.Input,
+    delta: kp.Input,
+    *,
+    facts: AttentionFacts,
+    unit: float,
+    out: kr.Meta,
 ) -> kp.Value:
     batch, number, query, is_delta = kp.unravel(i, (*out.shape[:3], 2))
     at, is_there = Head(facts, batch, number).statistic(query), query < facts.length
-    shift = kp.maximum(log_sum_exp.get(at, math.inf, where=is_there), LOWEST)
+    shift = kp.maximum(log_sum_exp.get(at, math.inf, where=is_there) * unit, LOWEST)
     return kp.where(is_delta == 1, delta.get(at, where=is_there), shift)
 
 
@@ -164,11 +170,12 @@ def gradients(
 ) -> Any:
     """The gradient of each source: of `q`, `k` and `v`, or of the tensor that packs them."""
     is_pair = facts.head_size + facts.value_size <= _LARGEST_PAIR
+    unit = 1.0 if is_additive(others[0]) else tile_attention.LOG2_E
 
     def launch(onto: kp.Plan, block: Block) -> Any:
         queries = kp.ceil_div(facts.length, block.own) * block.own
         meta = kr.Meta((facts.batch, facts.heads, queries, 2), kr.float32)
-        statistics = onto.map(_statistic, meta, log_sum_exp, delta, facts=facts)
+        statistics = onto.map(_statistic, meta, log_sum_exp, delta, facts=facts, unit=unit)
         inputs = *viewed(facts, dy), viewed(facts, *sources), statistics, *others
         results: list[Any] = [*plan.call.outputs]
         for wanted in ("q", "kv") if is_pair else "qkv":

@@ -54,6 +54,7 @@ MATRIX_OPS = frozenset(
     | {"matrix_a", "matrix_assign", "matrix_load_a", "matrix_load_b"}
     | {"matrix_address", "matrix_copy", "matrix_commit", "matrix_wait"}
     | {"matrix_fetch", "matrix_put"}
+    | {"matrix_begin", "matrix_end", "matrix_finish", "matrix_publish"}
 )
 # Updating a float is a compare-and-swap loop, in which neighbouring threads take turns.
 _ATOMIC_RETRIES = 64

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import kernelry as kr
 from kernelry_portable.language.builder import current, mistake
 from kernelry_portable.language.groups import Group
 from kernelry_portable.language.ir import Block
@@ -45,9 +44,7 @@ def for_threads(work: Pass, target: Target, threads: int | None) -> Pass:
     if stays_whole:
         return with_nodes(_adopt)
     survey, most = Survey(nodes), min(limits.group_size, limits.group_shape[0])
-    dtypes = {kr.dtypes.dtype_name(product.detail) for product in survey.products}
-    offered = filter(None, (target.proven(f) for f in target.fragments if f.dtype in dtypes))
-    layout = survey.choose_layout(offered, most, threads)
+    layout = survey.choose_layout(target.fragments, target.proven, most, threads)
     room = max(limits.shared_bytes, layout.fragments.shared_bytes if layout.fragments else 0)
 
     def lower(nodes: Block, _: bool, group: Group) -> None:

@@ -10,11 +10,12 @@ def matrix_instruction(printer: Accesses, node: Node) -> None:
     operands = [bare(printer.take(arg)) for arg in node.args]
     fields = {name: str(given) for name, given in node.fields.items()}
     fields["operands"] = ", ".join(operands)
-    variants = [fields[name] for name in ("order", "dtype") if name in fields]
+    variants = [fields[name] for name in ("order", "dtype", "width") if name in fields]
     if node.detail is not None:
         array = printer.arrays[node.detail]
         fields["memory"] = array.name
         variants.insert(0, array.layout)
+    variants[:0] = [fields["kind"]] if "kind" in fields else []
     # The most specific key wins, as "matrix_load_a.vector.rows" does over "matrix_load_a.rows".
     keys = [node.op]
     for variant in variants:

@@ -26,6 +26,8 @@ class Fragments:
         shared_bytes: The shared memory that a group may use, if that is more than the limits say.
         operand_elements: `elements` for a first operand, if they are in another order there; empty
             if its threads do not hold what they do of the sums.
+        widest: If not 0, the instruction is wide: it takes fragments side by side, up to this many
+            columns, reads its operands from shared memory, and runs while the threads go on.
 
     >>> Fragments("float16", 16, 16, 16, threads=32).is_opaque
     True
@@ -40,6 +42,7 @@ class Fragments:
     elements: Steps = ()
     shared_bytes: int = 0
     operand_elements: Steps | None = None
+    widest: int = 0
 
     def __post_init__(self) -> None:
         if problem := self._problem():
@@ -65,8 +68,11 @@ class Fragments:
         sides = (self.rows, self.columns, self.depth)
         if self.dtype not in ("float16", "bfloat16", "float32"):
             return 'the dtype of fragments is "float16", "bfloat16" or "float32"'
-        if any(n < 1 or n & n - 1 for n in (*sides, self.threads)):
+        if any(n < 1 or n & n - 1 for n in (*sides, self.threads, self.widest or 1)):
             return "the sizes of fragments are powers of two"
+        is_square = self.columns == self.depth == 16 <= self.widest
+        if self.widest and (self.is_opaque or self.dtype == "float32" or not is_square):
+            return "wide fragments have a known layout, 16-bit operands, and 16 columns and depth"
         if min(sides) < (4 if self.dtype == "float32" else 8):
             return "each side of a fragment has at least 16 bytes"
         if 2 * self.threads > self.rows * self.columns:

@@ -63,6 +63,10 @@ class Layout:
     def threads(self) -> int:
         return 1 << len(self.lanes)
 
+    @property
+    def is_wide(self) -> bool:
+        return bool(self.fragments and self.fragments.widest)
+
     def span(self, axis: int) -> int:
         return 1 + sum(step[axis] for step in (*self.lanes, *self.elements))
 

@@ -23,6 +23,7 @@ from kernelry_portable.language.tiles.staging import (
 )
 from kernelry_portable.language.tiles.stores import lower_statement
 from kernelry_portable.language.tiles.survey import Survey, is_held
+from kernelry_portable.language.tiles.wide import Running
 from kernelry_portable.language.values import Value, value
 
 
@@ -36,6 +37,7 @@ class Lowering:
         self._operands = Operands(survey, layout, self._staging, self._elements, self._scratch)
         self._products = Products(survey, layout, self._elements, self._operands, self._scratch)
         self._variables: dict[Node, Held] = {}
+        self._late: list[Node] = []
 
     def block(self, block: Block) -> None:
         made = current().blocks[-1].nodes
@@ -51,11 +53,22 @@ class Lowering:
             if node.dtype is None and node.location and not node.bodies:
                 for each in Block(made[before:]).walk():
                     each.location = each.location if each.op in READS else node.location
+        if any(node.op == "tile_dot" for node in block.nodes):
+            self._catch_up()
         self._operands.settle()
+
+    def _catch_up(self) -> None:
+        """Wait for the products under way, and give variables the results that are due to them."""
+        self._products.drain()
+        late, self._late = self._late, []
+        for node in late:
+            self._set(*node.args)
 
     def _lower(self, node: Node) -> None:
         if node.op in ("tile_dot", "branch", "break"):
             self._operands.settle()
+        if node.op in ("loop", "break") or self._needs_results(node):
+            self._catch_up()
         if node.op in _HANDLERS:
             _HANDLERS[node.op](self, node)
         elif node.dtype is None:
@@ -70,6 +83,15 @@ class Lowering:
         elif needs_own_panel(node, self._survey):
             panel = self._operands.keep(Factor(node.args[0], Form(node.dtype, False)))
             self._elements.stored[node] = panel.flipped(True).get
+
+    def _needs_results(self, node: Node) -> bool:
+        """Whether a node has products of its own, or uses a variable that is waiting for one."""
+        waiting = {each.args[0] for each in self._late}
+        return not waiting.isdisjoint(node.args) or any(
+            each.op in ("tile_dot", "loop", "break") or not waiting.isdisjoint(each.args)
+            for body in node.bodies
+            for each in body.walk()
+        )
 
     def _of(self, node: Node, shape: Shape) -> Held:
         return self._elements.in_layout(node, self._layout, shape)
@@ -100,7 +122,13 @@ class Lowering:
             self._hold(node, held)
 
     def assign(self, node: Node) -> None:
-        variable, new = node.args
+        new = node.args[1]
+        if isinstance(self._elements.held.get(new), Running) and new.block is node.block:
+            self._late.append(node)
+        else:
+            self._set(*node.args)
+
+    def _set(self, variable: Node, new: Node) -> None:
         for at, element in (
             self._of(new, variable.shape).items() if variable in self._variables else ()
         ):

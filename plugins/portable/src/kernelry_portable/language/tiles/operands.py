@@ -90,6 +90,10 @@ class Operands:
                 self._fill(work)
             yield panels
 
+    def is_lasting(self, panel: Panel) -> bool:
+        """Whether a panel has memory of its own, which stays as it is to the end of the block."""
+        return any(panel.array is each.array for each in self.ready.values())
+
     def start_stream(self, loop: Node, counter_at: Sequence[Value], trips: Value) -> None:
         """Before a loop, fetch for its first trips. `counter_at` is its start and its step."""
         factors, (start, step) = self._staging.streamed.get(loop, ()), counter_at
@@ -137,7 +141,7 @@ class Operands:
 
     def _await(self, batches_left: int) -> None:
         self._copying("matrix_wait", batches_left)
-        barrier(shared_only=True)
+        self._publish()
         self._is_copying = False
 
     def end_stream(self, loop: Node) -> None:
@@ -180,6 +184,12 @@ class Operands:
                     is_own &= (at - first >= 0) & (at - first < size)
                 if is_own.node.op != "constant" or is_own.node.detail:
                     part.fetch(Run(places, is_own), tile, self._elements)()
+        self._publish()
+
+    def _publish(self) -> None:
+        """Let all threads' products read what each has staged."""
+        if self._layout.is_wide:
+            instruction("matrix_publish")
         barrier(shared_only=True)
 
     def _new_panel(self, factor: Factor, slots: int, elements: Elements) -> Panel:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -24,12 +25,15 @@ from kernelry_portable.language.values import Operand, Value, encode, value
 #: The second half of a copy into shared memory, whose loads or indices have been traced.
 Deferred: TypeAlias = Callable[[], object]
 
+_BANKS = 32
+
 
 class Form(NamedTuple):
     """How a tile's elements are kept: rounded to `dtype`, and for matrix instructions or not."""
 
     dtype: DType
     for_fragments: bool
+    is_swizzled: bool = False
 
     @property
     def in_word(self) -> int:
@@ -42,6 +46,8 @@ class Form(NamedTuple):
 
     def words(self, shape: Shape) -> int:
         """Return the room that a tile takes, with its lines along either axis."""
+        if self.is_swizzled:
+            return ceil_div(shape[0] * shape[1] // self.in_word, 8 * _BANKS) * 8 * _BANKS
         if self.for_fragments:
             return max(
                 lines * (length // self.in_word + LANES) for lines, length in (shape, shape[::-1])
@@ -59,6 +65,9 @@ class Panel:
     Padding puts what neighbouring threads read in different banks: 16 bytes after each line for
     matrix instructions, and otherwise after each fourth, since a thread reads four lines. While a
     slice of a tile is stored, `corner` is where it begins.
+
+    A swizzled panel has no padding. It is cut into blocks whose lines have up to 128 bytes, and
+    each 16 bytes of those are at their number xor that of their 128 bytes, as far as a line goes.
     """
 
     array: Output
@@ -71,7 +80,14 @@ class Panel:
 
     @property
     def pitch(self) -> int:
-        return self.shape[self.axis] // self.form.in_word + LANES * self.form.for_fragments
+        words = self.shape[self.axis] // self.form.in_word
+        if self.form.is_swizzled:
+            return math.gcd(words, _BANKS)
+        return words + LANES * self.form.for_fragments
+
+    @property
+    def block_words(self) -> int:
+        return self.shape[1 - self.axis] * self.pitch
 
     def flipped(self, does_flip: bool) -> Panel:
         """Return the same memory as the transposed tile."""
@@ -83,8 +99,22 @@ class Panel:
 
     def index(self, place: Place) -> Value:
         line, along = place.moved(-self.corner[0], -self.corner[1]).flipped(not self.axis)
+        if self.form.is_swizzled:
+            count = self.pitch // LANES
+            vector = along // (LANES * self.form.in_word) % count
+            moved = vector ^ line // (_BANKS // self.pitch) % count
+            return (
+                self.unswizzled(Place(line, along).flipped(not self.axis))
+                + (moved - vector) * LANES
+            )
         skew = 0 if self.form.for_fragments else line // LANES * LANES
         return self.start + line * self.pitch + skew + along // self.form.in_word
+
+    def unswizzled(self, place: Place) -> Value:
+        line, along = place.flipped(not self.axis)
+        block, vector = divmod(along // (LANES * self.form.in_word), self.pitch // LANES)
+        within = vector * LANES + along // self.form.in_word % LANES
+        return self.start + block * self.block_words + line * self.pitch + within
 
     def get(self, place: Place) -> Value:
         """Return an element, from a vector that its neighbours share if that is aligned."""
@@ -136,7 +166,12 @@ class Panel:
     def runs(self) -> Iterator[Run]:
         """Yield this thread's share of a tile that any thread can compute."""
         longest = ALIGNMENT if self.form.in_word > 1 else LANES
-        for run in dealt_runs(self.shape, self.axis, longest, is_padded=self.form.for_fragments):
+        for run in dealt_runs(
+            self.shape,
+            self.axis,
+            longest,
+            is_padded=self.form.for_fragments and not self.form.is_swizzled,
+        ):
             yield Run([place.moved(*self.corner) for place in run.places], run.is_own)
 
     def _as_such(

@@ -16,6 +16,7 @@ from kernelry_portable.language.tiles.operands import Operands
 from kernelry_portable.language.tiles.panels import Panel, Scratch
 from kernelry_portable.language.tiles.staging import Factor, factor_of, stays_in_registers
 from kernelry_portable.language.tiles.survey import Survey, suits
+from kernelry_portable.language.tiles.wide import WideCores
 from kernelry_portable.language.values import Value, value
 
 
@@ -32,7 +33,9 @@ class Products:
     ) -> None:
         self._survey, self._layout = survey, layout
         self._elements, self._operands = elements, operands
-        self._cores = layout.fragments and MatrixCores(layout, layout.fragments, scratch)
+        fragments = layout.fragments
+        self._wide = WideCores(layout, fragments) if fragments and fragments.widest else None
+        self._cores = None if self._wide else fragments and MatrixCores(layout, fragments, scratch)
         self._accumulators = _accumulators(survey, layout)
         self._held: dict[Factor, Blocks] = {}
         self._sums: dict[Node, Blocks] = {}
@@ -76,6 +79,8 @@ class Products:
     def lower(self, node: Node) -> Held | None:
         """Return the elements of a product, unless it went into a variable's fragments."""
         cores, fragments = self._cores, self._layout.fragments
+        if self._wide and fragments and suits(fragments, node):
+            return self._start_wide(node, self._wide, fragments.depth)
         if not (cores and fragments and suits(fragments, node)):
             held = self._start(node)
             for a, b in self._panels(node, LANES):
@@ -95,6 +100,21 @@ class Products:
         held = cores.to_elements(sums)
         if adds_later:
             return {at: (Value(x) + Value(held[at])).node for at, x in self._start(node).items()}
+        return held
+
+    def drain(self) -> None:
+        """Wait for the products that run beside the threads."""
+        if self._wide:
+            self._wide.drain()
+
+    def _start_wide(self, node: Node, cores: WideCores, step: int) -> Held | None:
+        held, left = self._start(node) if node.args[2:] else None, node.args[0]
+        for *first, b in self._panels(node, step):
+            a = first[0] if first else self._elements.in_layout(left, self._layout, left.shape)
+            held = cores.start(node.shape, a, b, held)
+            self._operands.copy_some(1)
+            if not all(map(self._operands.is_lasting, (*first, b))):
+                cores.drain()
         return held
 
     def _multiply(

@@ -54,7 +54,9 @@ def factor_of(product: Node, side: int, layout: Layout) -> tuple[Factor, bool]:
     tile, is_flipped = product.args[side], False
     while tile.op == "tile_transpose":
         tile, is_flipped = tile.args[0], not is_flipped
-    return Factor(tile, Form(product.detail, suits(layout.fragments, product))), is_flipped
+    for_fragments = suits(layout.fragments, product)
+    form = Form(product.detail, for_fragments, for_fragments and layout.is_wide)
+    return Factor(tile, form), is_flipped
 
 
 def stays_in_registers(product: Node, survey: Survey, layout: Layout) -> bool:
@@ -125,7 +127,7 @@ def plan_staging(survey: Survey, layout: Layout, shared_bytes: int) -> Staging:
 def _choices(layout: Layout, room: int) -> Iterable[tuple[int, int, bool]]:
     """Return the bytes to use, the stages, and whether to hold operands; the quickest first."""
     if "matrix_copy" not in current().natives or layout.fragments is None:
-        return itertools.product([room], (2, 1), (False, True))
+        return itertools.product([room], (2, 1), (False, True)[: 2 - layout.is_wide])
     # Larger groups have the registers of a compute unit to themselves anyway.
     rooms = [min(room, _HALF_A_UNIT), room] if layout.threads <= _THREADS_OF_HALF else [room]
     return itertools.product(rooms, range(_MOST_STAGES, 1, -1), [False])

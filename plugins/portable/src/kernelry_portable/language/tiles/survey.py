@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import kernelry as kr
 from kernelry_portable.language.ir import SCALAR, Block, Node
@@ -68,7 +68,11 @@ class Survey:
         return found
 
     def choose_layout(
-        self, offered: Iterable[Fragments], most_threads: int, wanted: int | None
+        self,
+        offered: Iterable[Fragments],
+        proven: Callable[[Fragments], Fragments | None],
+        most_threads: int,
+        wanted: int | None,
     ) -> Layout:
         """Return the layout for `wanted` threads, or as many as suit the tiles.
 
@@ -89,15 +93,14 @@ class Survey:
         most = min(most_threads, wanted or _MOST_THREADS)
         for fragments in offered:
             fits = sides[0] % fragments.rows == sides[1] % fragments.columns == 0
-            if (
-                fits
-                and fragments.threads <= most
-                and any(suits(fragments, n) for n in self.products)
-            ):
-                threads = max(held // _IN_FRAGMENTS, _LEAST_SUBGROUPS * fragments.threads)
-                block = Layout(*fragments.steps(), fragments)
-                layout = self._grown(block, sides, wanted or threads, most)
-                break
+            is_used = any(suits(fragments, n) for n in self.products)
+            if fits and is_used and fragments.threads <= most and (form := proven(fragments)):
+                least = form.threads * (1 if form.widest else _LEAST_SUBGROUPS)
+                threads = wanted or max(held // _IN_FRAGMENTS, least)
+                layout = self._grown(Layout(*form.steps(), form), sides, threads, most)
+                # Wide ones share out only the rows, which may leave too few threads.
+                if not form.widest or 2 * layout.threads > min(threads, most):
+                    break
         else:
             across = [(0, 1 << bit) for bit in range(2) if sides[1] % (2 << bit) == 0]
             down = [(1 << bit, 0) for bit in range(2) if sides[0] % (32 << bit) == 0]
@@ -123,7 +126,9 @@ class Survey:
         while (now := block.threads * math.prod(counts)) < threads and 2 * now <= most:
             left = [side // count for side, count in zip(sides, counts, strict=True)]
             axes = [
-                axis for axis in range(2 - keeps_rows) if left[axis] % (2 * block.span(axis)) == 0
+                axis
+                for axis in range(1 if keeps_rows or block.is_wide else 2)
+                if left[axis] % (2 * block.span(axis)) == 0
             ]
             if not axes:
                 break
