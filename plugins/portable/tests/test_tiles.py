@@ -281,15 +281,15 @@ def test_a_mistake_is_reported_at_the_authors_line(tiles, body, message):
 @on("nvidia")
 def test_a_tile_kernel_takes_tails_and_inlined_inputs_under_jit(own_kernels, tiles):
     @kr.spec
-    def Layer(x: kr.Meta, w: kr.Meta, bias: kr.Meta) -> kr.Meta:
+    def Dense(x: kr.Meta, w: kr.Meta, bias: kr.Meta) -> kr.Meta:
         return kr.Meta((x.shape[0], w.shape[1]), x.dtype)
 
-    @kp.tile_kernel(Layer, groups=lambda call: [kp.ceil_div(n, 16) for n in call.output.shape])
+    @kp.tile_kernel(Dense, groups=lambda call: [kp.ceil_div(n, 16) for n in call.output.shape])
     def tiled(group, x, w, bias, y):
         layer(group, x, w, bias, y, tile=(16, 16, 16))
 
     x, w, bias, residual = whole_numbers((20, 40), (40, 24), 24, (20, 24), dtype=np.float16)
-    function = kr.jit(lambda x, w, b, r: kr.run_kernel(Layer, [-x, w, b]) * 2 + r)
+    function = kr.jit(lambda x, w, b, r: kr.run_kernel(Dense, [-x, w, b]) * 2 + r)
     profile = kr.profile(lambda: function(x, w, bias, residual))
     assert len(profile.kernels) == 1, profile
     expected = np.maximum(bias - x @ w, 0) * 2 + residual
