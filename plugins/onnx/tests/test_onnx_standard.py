@@ -33,6 +33,9 @@ def test_on_cpu_nearly_all_pass_and_none_is_wrong():
     assert len(passed) > 1000 and sum(passed) >= 0.97 * len(passed)
 
 
+@pytest.mark.parametrize(
+    "gpu_backend", ["opencl", "webgpu", "webgl", "opengl", "vulkan"], indirect=True
+)
 def test_a_share_passes_on_each_other_backend(gpu_backend):
     def is_float64(case):
         ports = [*case.model.graph.input, *case.model.graph.output]
