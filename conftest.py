@@ -53,6 +53,8 @@ def _is_in_share(item):
 
 
 def pytest_collection_modifyitems(config, items):
+    # The kit's runs take minutes. At the end, they would leave the other workers idle.
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/test_conformance.py"))
     if not EVERYTHING:
         config.hook.pytest_deselected(items=[item for item in items if not _is_in_share(item)])
         items[:] = filter(_is_in_share, items)
