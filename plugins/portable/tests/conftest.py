@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
+from kernelry.registry.declarations import declared
 from kernelry_portable.kernel_function import NUMPY_TARGET, PortableKernel
 from kernelry_portable.planning.execution import run_in_numpy
 
@@ -66,7 +67,9 @@ def checked():
 
 
 @pytest.fixture
-def own_kernels():
+def own_kernels(request):
     """Forgets the kernels that a test declares."""
     yield
+    # `kr.reset` alone would keep those whose bodies are not local functions.
+    declared[:] = [each for each in declared if each.module != request.module.__name__]
     kr.reset()

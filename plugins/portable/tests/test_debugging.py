@@ -22,17 +22,12 @@ def root(i, x):
     return kp.sqrt(x[i])
 
 
-def declare_root():
-    # `kr.reset` forgets only the declarations of local functions.
-    kp.kernel("Root")(lambda i, x: root(i, x))
-
-
 def printed(capsys):
     return re.findall(r"test_debugging.py:(\d+): (.*)", capsys.readouterr().out)
 
 
 def test_the_evaluator_prints_and_checks_at_the_authors_line(capsys):
-    declare_root()
+    kp.kernel("Root")(root)
     line = root.__code__.co_firstlineno + 1
     assert kp.evaluate("Root", [np.float32([1, 4, 9])]).tolist() == [1, 2, 3]
     assert printed(capsys) == [
@@ -67,7 +62,7 @@ def test_a_shader_is_as_without_them(gpu_backend, capsys):
     x = kr.asarray([4.0, -1.0])
     kp.kernel("Root")(lambda i, x: kp.sqrt(x[i]))
     plain = kp.source("Root", [x], dialect=gpu_backend)
-    declare_root()
+    kp.kernel("Root")(root)
     assert kp.source("Root", [x], dialect=gpu_backend) == plain
     fused = kr.jit(lambda x: kr.run_kernel("Root", [x]) + 1)
     np.testing.assert_array_equal(fused(x).numpy(), [3, np.nan])
