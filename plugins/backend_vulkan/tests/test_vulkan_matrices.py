@@ -18,7 +18,8 @@ def on_matrices(need_backend, monkeypatch):
             pipelines, "module_of", lambda *given: (shaders.append(given[1]), module_of(*given))[1]
         )
         yield
-        assert any("matrix_multiply(" in s.source and s.name != "self-check" for s in shaders)
+        own = "".join(shader.source for shader in shaders if shader.name != "self-check")
+        assert "matrix_multiply(" in own and "matrix_fetch(" in own
 
 
 def whole_numbers(*shapes):
@@ -28,7 +29,7 @@ def whole_numbers(*shapes):
 
 
 @pytest.mark.parametrize(
-    ("rows", "inner", "columns", "flips"), [(64, 96, 128, False), (45, 83, 70, True)]
+    ("rows", "inner", "columns", "flips"), [(64, 96, 128, False), (301, 83, 70, True)]
 )
 def test_a_product(on_matrices, rows, inner, columns, flips):
     a, b = whole_numbers((2, rows, inner), (2, inner, columns))

@@ -57,11 +57,11 @@ def _emulated(real):
     return dataclasses.replace(real, frame=lambda listing: _without_ptx(real.frame(listing)))
 
 
-def nvidia(plain):
+def nvidia(plain, **changes):
     """NVIDIA's own dialect, with each PTX instruction emulated."""
     from kernelry_opencl.dialect import for_nvidia
 
-    return _emulated(for_nvidia(plain, (8, 6), tf32=True))
+    return _emulated(for_nvidia(plain, (8, 6), tf32=True).extended("opencl", **changes))
 
 
 def hopper(plain):
@@ -126,13 +126,28 @@ def vectors(plain):
     return opaque(plain, kp.Fragments("float32", 4, 8, 4, threads=1))
 
 
-def upright(plain, lanes=((0, 1), (0, 2), (0, 4), (4, 0))):
-    """A known layout unlike NVIDIA's: each of 16 threads has half a column of 8 by 8 sums."""
+def probed(plain):
+    """NVIDIA's fragments as Vulkan has them: no layout told, no copies, and little room.
+
+    A first operand has its words in another order than the sums.
+    """
+    templates = {
+        "matrix_a": "uint4 {name} = (uint4)({0}, {2}, {1}, {3});",
+        "matrix_fetch": "uint4 {name} = {1} ? *(__global const uint4 *)({memory} + ({0})) : 0;",
+        "matrix_put": "*(__local uint4 *)({memory} + ({0})) = {1};",
+        "matrix_copy": None,
+    }
+    fragments = [kp.Fragments("float16", 16, 16, 16, threads=32)]
+    return nvidia(plain, templates=templates, fragments=fragments)
+
+
+def upright(plain, lanes=(), elements=()):
+    """A layout like AMD's: each of 16 threads has every other sum of a column of 8 by 8."""
     templates = {
         "matrix_zeros": "float {name}[4] = {{0}};",
-        "matrix_sums": "float {name}[4] = {{{0}, {1}, {2}, {3}}};",
+        "matrix_sums": "float {name}[4] = {{{operands}}};",
         "matrix_element": "{0}[{1}]",
-        "matrix_multiply": "multiply({0}, {1} + (thread & 8) * 4, {2} + thread % 8, 4, 1, 8, 8);",
+        "matrix_multiply": "for (int i = 0; i < 4; i++)"
+        " multiply({0} + i, {1} + 16 * i + (thread & 8), {2} + thread % 8, 1, 1, 8, 8);",
     }
-    fragments = kp.Fragments("float16", 8, 8, 8, 16, lanes, ((1, 0), (2, 0)))
-    return _with_loads(plain, fragments, templates)
+    return _with_loads(plain, kp.Fragments("float16", 8, 8, 8, 16, lanes, elements), templates)

@@ -12,6 +12,7 @@ import pytest
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_portable.planning import proven
 
 DIALECTS = runpy.run_path(str(Path(__file__).with_name("matrix_dialects.py")))
 
@@ -355,6 +356,20 @@ def test_wide_instructions_read_lines_of_32_64_and_128_bytes_along_either_axis(t
     check_attention(tiles, np.float16, 100, 32, 64, 1e-3)
 
 
+@on("probed")
+def test_a_probe_finds_the_layout_and_queries_stay_in_registers_where_room_is_short(tiles):
+    backend = kr.find_backend(kr.get_backend())
+    assert proven.target_of(backend).proven(backend.dialect.fragments[0]) == kp.Fragments(
+        *("float16", 16, 16, 16, 32),
+        lanes=((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)),
+        elements=((0, 1), (8, 0), (0, 8)),
+        operand_elements=((0, 1), (0, 8), (8, 0)),
+    )
+    # One stage of keys and values fits, and nothing else.
+    backend.limits = backend.limits.held_to(shared_bytes=1600)
+    check_attention(tiles, np.float16, 41, 16, 16, 1e-3)
+
+
 @on("upright")
 def test_matrix_instructions_take_computed_tiles_on_either_side(tiles):
     check_gram(tiles, np.float16, 16)
@@ -362,7 +377,8 @@ def test_matrix_instructions_take_computed_tiles_on_either_side(tiles):
 
 @pytest.mark.parametrize("is_right", [True, False])
 def test_the_product_uses_fragments_only_if_they_pass_their_check(with_dialect, is_right):
-    wrong = functools.partial(DIALECTS["upright"], lanes=((0, 2), (0, 1), (0, 4), (4, 0)))
+    lanes, elements = ((0, 1), (0, 4), (0, 2), (1, 0)), ((2, 0), (4, 0))
+    wrong = functools.partial(DIALECTS["upright"], lanes=lanes, elements=elements)
     name = with_dialect(*(("nvidia", DIALECTS["nvidia"]) if is_right else ("mistaken", wrong)))
     a, b = whole_numbers((2, 1, 21, 30), (3, 19, 30), dtype=np.float16)
     with kr.use_backend(name), kr.fallback("error"):

@@ -84,4 +84,7 @@ class Fragments:
             return "lanes, one for each bit of a thread, and elements name each sum once"
         if self.operand_elements and sorted(self.operand_elements) != sorted(self.elements):
             return "operand_elements are the elements in some order"
-        return None if sum(self.elements[0]) == 1 else "a thread's first two sums are neighbours"
+        has_pairs = 1 in map(sum, self.elements) or self.lanes[:1] == ((0, 1),)
+        return (
+            None if has_pairs else "a thread has neighbouring sums, or shares a row with the next"
+        )

@@ -18,8 +18,9 @@ from kernelry_portable.language.groups import shared
 from kernelry_portable.language.indexing import ceil_div
 from kernelry_portable.language.ir import LANES, UINT32, DType, Memory, Node, Shape
 from kernelry_portable.language.memory import Input, Output
+from kernelry_portable.language.subgroups import subgroup_shuffle
 from kernelry_portable.language.tiles.elements import ALIGNMENT, Elements, is_true, lane_of
-from kernelry_portable.language.tiles.layouts import Place, Run, dealt_runs
+from kernelry_portable.language.tiles.layouts import Place, Run, dealt_runs, thread_id
 from kernelry_portable.language.values import Operand, Value, encode, value
 
 #: The second half of a copy into shared memory, whose loads or indices have been traced.
@@ -130,6 +131,10 @@ class Panel:
     def put(self, run: Run, values: Sequence[Value]) -> None:
         """Store a run that lies along the lines."""
         dtype, index = self.form.dtype, self.index(run.places[0])
+        if self.form.in_word > 1 and len(values) == 1:
+            # The other half of the word is the next thread's.
+            values = values[0], subgroup_shuffle(values[0], thread_id() ^ 1)
+            run = run._replace(is_own=run.is_own & (thread_id() % 2 == 0))
         if self.form.in_word > 1:
             words = [pack(*pair, dtype) for pair in zip(values[::2], values[1::2], strict=True)]
         else:
