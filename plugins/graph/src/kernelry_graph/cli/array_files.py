@@ -30,8 +30,10 @@ def _read_array(file: Path) -> Array:
 
 def _read_archive(file: Path) -> dict[str, Array]:
     try:
-        with np.load(file) as archive:
-            return dict(archive)
+        with file.open("rb") as stream:
+            return dict(np.lib.npyio.NpzFile(stream))
+    except OSError as error:
+        raise kr.InvalidArgumentError(f"cannot read {file}: {error.strerror}") from None
     except Exception as error:
         raise kr.InvalidArgumentError(
             f"{file} is not a complete .npz file of numbers ({error}); write it with numpy.savez"
@@ -66,6 +68,8 @@ def input_sources(arguments: Sequence[str], inputs: Sequence[str]) -> dict[str, 
                     f"expected --input NAME=FILE.npy, not {argument!r}; the inputs are {inputs}"
                 )
             name, file = inputs[0], argument
+        if not file:
+            raise kr.InvalidArgumentError(f"--input {argument} lacks a file or numbers")
         if name in files:
             raise kr.InvalidArgumentError(f"the input {name!r} is given twice")
         files[name] = _source(file)
