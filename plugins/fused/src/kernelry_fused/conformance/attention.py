@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def add_cases(kit: "Kit") -> None:
     """Adds the general kernels and their packed forms."""
-    for add in _general, _packed, _cache:
+    for add in _general, _delta, _packed, _cache:
         add(kit)
 
 
@@ -86,6 +86,14 @@ def _general(kit: "Kit") -> None:
     for wrong_attrs in {"window": 0}, {"dropout": 0.5}, {"scale": np.nan}, {"offset": 2**31}:
         forward.refuses(q, k, k, **wrong_attrs)
     of_mask.refuses(q, normal(2, 4, 3), normal(2, 4, 3), q, k, k)
+
+
+def _delta(kit: "Kit") -> None:
+    delta = kit.kernel("kernelry.AttentionDelta", references.attention_delta, dtypes=WIDE)
+    for shape in (2, 3, 4), (19, 40), (3, 5), (0, 8):
+        for cases in delta, delta.using(dtypes=HALF, returns=["float32"]):
+            cases.add(kit.normal(*shape), kit.normal(*shape), kit.normal(*shape[:-1]))
+    delta.refuses(kit.normal(2, 4), kit.normal(2, 4), kit.normal(4))
 
 
 def _packed(kit: "Kit") -> None:

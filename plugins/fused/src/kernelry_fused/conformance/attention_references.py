@@ -12,6 +12,10 @@ def split_qkv(qkv: Array) -> Result:
     return tuple(qkv.transpose(2, 0, 3, 1, 4))
 
 
+def attention_delta(dy: Array, output: Array, dlog_sum_exp: Array) -> Result:
+    return np.einsum("...i,...i", dy, output) - dlog_sum_exp
+
+
 def _scale(q: Array, scale: float | None) -> float:
     return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
 

@@ -15,6 +15,7 @@ from kernelry_fused.kernels.checks import (
     wide_dtype,
     widen,
 )
+from kernelry_fused.kernels.delta import AttentionDelta
 from kernelry_fused.kernels.dropout import check_dropout
 
 # How many queries the composites and the NumPy kernels hold scores for at a time.
@@ -276,18 +277,13 @@ def blanks(call: kr.KernelCall, full: Callable[[kr.Meta, float], Any]) -> Any:
     return outputs if call.several else outputs[0]
 
 
-def delta_of(dy: kr.Tensor, average: kr.Tensor, dlog_sum_exp: kr.Tensor) -> kr.Tensor:
-    """The input `delta` of the backward kernels."""
-    return kr.sum(widen(dy) * widen(average), axis=-1) - dlog_sum_exp
-
-
 @kr.gradient(Attention)
 def _attention_gradient(call: kr.KernelCall, *tensors: Any) -> Mapping[Any, Any]:
     *inputs, (average, log_sum_exp, *lost) = tensors
     attrs = {name: value for name, value in call.attrs.items() if name != "empty_rows"}
 
     def backward(gradients: tuple[kr.Tensor, ...], *, wanted: Set[str]) -> tuple[Any, ...]:
-        dy, delta = gradients[0], delta_of(gradients[0], average, gradients[1])
+        dy, delta = gradients[0], run(AttentionDelta, gradients[0], average, gradients[1])
         if lost:
             # Weights from the rounded log-sum-exp are too large by one factor in each row.
             factor = kr.exp(-kr.stop_gradient(lost[0]))

@@ -14,9 +14,9 @@ from kernelry_fused.kernels.attention import (
     AttentionFacts,
     AttentionGrad,
     checked_scale,
-    delta_of,
 )
 from kernelry_fused.kernels.checks import require_floats, require_shape, wide_dtype
+from kernelry_fused.kernels.delta import AttentionDelta
 from kernelry_fused.kernels.dropout import check_dropout
 
 AS_PACKED = {"causal": True, "heads_first": False}
@@ -132,7 +132,7 @@ def _causal_attention_gradient(
 
     def backward(gradients: tuple[kr.Tensor, kr.Tensor]) -> kr.Tensor:
         dy, dlog_sum_exp = gradients
-        delta = delta_of(dy, average, dlog_sum_exp)
+        delta = run(AttentionDelta, dy, average, dlog_sum_exp)
         return run(CausalAttentionGrad, dy, qkv, log_sum_exp, delta, key, **call.attrs)
 
     return {"qkv": backward}
