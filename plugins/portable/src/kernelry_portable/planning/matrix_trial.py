@@ -120,7 +120,8 @@ def _trial(backend: ShaderRuntime, target: Target, fragments: Fragments) -> Iter
 
 
 def _dtype(fragments: Fragments) -> DType:
-    return np.dtype(getattr(kr, fragments.dtype))
+    dtype: DType = getattr(kr, fragments.dtype)
+    return dtype
 
 
 def _run(

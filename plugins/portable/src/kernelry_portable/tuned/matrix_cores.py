@@ -68,7 +68,7 @@ def _product(
 ) -> None:
     part, batch, down, across = group.ids
     # Groups that run at once make up a square, and find more of their operands in the cache.
-    top, counts = down // _BAND * _BAND, [*map(kp.ceil_div, result.shape[2:], tile)]
+    top, counts = down // _BAND * _BAND, [*map(kp.ceil_div, result.shape[2:], tile[:2])]
     across, down = divmod((down % _BAND) * counts[1] + across, kp.clip(counts[0] - top, 1, _BAND))
     down, across = (
         kp.minimum(at, n - 1) for at, n in zip((top + down, across), counts, strict=True)
