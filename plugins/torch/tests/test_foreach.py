@@ -1,5 +1,7 @@
 """The `foreach` operators on whole lists, against PyTorch's on the host."""
 
+import copy
+
 import pytest
 
 import kernelry as kr
@@ -74,3 +76,30 @@ def test_a_step_of_adam_launches_fewer_kernels_than_it_has_parameters_and_operat
         launches = kr.profile(optimizer.step).kernels
     assert len(launches) < 2 * len(weights)
     torch.testing.assert_close(weights[5].cpu(), torch.full((8,), 0.8))
+
+
+@pytest.mark.parametrize("name", ["cpu", "opencl"])
+def test_a_change_in_place_reaches_views_but_not_copies(name, need_backend):
+    def changed(device):
+        whole = torch.arange(24.0).view(6, 4).to(device)
+        tensors = [whole[0].clone(), whole[1], whole[2:4].clone().t(), whole[5].clone()]
+        tensors.append(tensors[0].clone())
+        seen = []
+        for step in range(3):
+            seen += tensors[0].clone(), copy.deepcopy(tensors[3]), tensors[2][1]
+            torch._foreach_mul_(tensors, step + 1.5)
+            torch._foreach_add_(tensors, tensors, alpha=0.5)
+        return [whole, *tensors, *seen]
+
+    with kr.use_backend(need_backend(name)), kr.fallback("error"):
+        torch.testing.assert_close(changed("kernelry"), changed("cpu"), check_device=False)
+
+
+def test_a_change_in_place_takes_no_more_memory(need_backend):
+    with kr.use_backend(need_backend("opencl")):
+        tensors = [torch.full((4096,), 1.0 + at, device="kernelry") for at in range(4)]
+        torch.kernelry.reset_peak_memory_stats()
+        before = torch.kernelry.max_memory_allocated()
+        torch._foreach_mul_(tensors, 2.0)
+        assert torch.kernelry.max_memory_allocated() - before < tensors[0].nbytes
+    assert [x[7].item() for x in tensors] == [2, 4, 6, 8]

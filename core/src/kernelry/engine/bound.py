@@ -1,15 +1,25 @@
 """Bound kernels, linked into one function of storages with nothing left to look up."""
 
 import itertools
+import operator
+import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from kernelry.engine.device import StartedDevice
-from kernelry.engine.storage import Storage, dropped, release_dropped, retry_with_room
+from kernelry.engine.execution import copied
+from kernelry.engine.storage import Storage, dropped, release_dropped, retry_with_room, with_room
 from kernelry.engine.tensor import Tensor
+from kernelry.errors import RecordingError
+from kernelry.interrupts import uninterrupted
 from kernelry.meta import Meta
 
 Runner: TypeAlias = Callable[[list[Storage]], Any]
+
+_tag, _buffer = operator.attrgetter("tag"), operator.attrgetter("buffer")
+_HELD_ONCE = 3
+"""The references to a tag: of its storage, of one tensor, and of the `map` that counts them."""
 
 
 class Operation(NamedTuple):
@@ -84,6 +94,55 @@ def link(
                 storages[place] = None
         tensors = [Tensor(meta, storages[place]) for meta, place in results]
         return tensors[0] if rebuild is None else rebuild(tensors)
+
+    return run
+
+
+def link_changes(
+    device: StartedDevice,
+    constants: Mapping[int, Tensor],
+    operations: Sequence[Operation],
+    changed: Sequence[int],
+    outputs: Sequence[int],
+) -> Callable[[list[Storage], Sequence[Tensor]], None]:
+    """A function of the first values' storages and tensors, which gives `changed` ones `outputs`.
+
+    Where the operation works in place, nothing is made: a model has hundreds of such tensors.
+    """
+    if len(operations) != 1 or sorted(outputs) != sorted(operations[0].outputs):
+        raise RecordingError("the changes are not the results of one program")
+    launch, inputs, made, _, what = operations[0]
+    assert launch is not None
+    target_of = dict(zip(outputs, changed, strict=True))
+    targets = [target_of[value] for value in made]
+    kept = [value for value in inputs if value not in constants and value not in set(changed)]
+
+    @uninterrupted
+    def run(storages: list[Storage], tensors: Sequence[Tensor]) -> None:
+        own = list(map(storages.__getitem__, targets))
+        distinct = set(own)
+        if (
+            max(map(sys.getrefcount, map(_tag, own))) > _HELD_ONCE
+            or len(distinct) < len(own)
+            or not distinct.isdisjoint(map(storages.__getitem__, kept))
+            or any(each.constant is not None for each in own)
+        ):
+            uses = Counter(storages)
+            for at, storage in zip(targets, own, strict=True):
+                if storage.holders > 1 or uses[storage] > 1 or storage.constant is not None:
+                    storages[at] = copied(device, storage, tensors[at]._meta)
+            own = list(map(storages.__getitem__, targets))
+        given = [
+            constants[v]._storage_on(device) if v in constants else storages[v] for v in inputs
+        ]
+        buffers = list(map(_buffer, given))
+        results = with_room(device, what, 0, launch, *buffers)
+        if not all(map(operator.is_, results, map(_buffer, own))):
+            metas = [(tensors[at]._meta, tensors[at]._meta.nbytes) for at in targets]
+            own = _adopted(device, results, metas, buffers, given)
+        for at, storage in zip(targets, own, strict=True):
+            if tensors[at]._storage is not storage:
+                tensors[at]._bind(storage, None)
 
     return run
 

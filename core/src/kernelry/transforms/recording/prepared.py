@@ -6,8 +6,8 @@ from typing import Any
 
 from kernelry import trees
 from kernelry.call import KernelCall
-from kernelry.engine.bound import Operation, Runner, link
-from kernelry.engine.context import State, get_state
+from kernelry.engine.bound import Operation, link, link_changes
+from kernelry.engine.context import State, get_state, within
 from kernelry.engine.device import StartedDevice, started
 from kernelry.engine.execution import run_composite
 from kernelry.engine.resolution import CallPlan
@@ -22,6 +22,8 @@ from kernelry.transforms.recording.simplification import simplify
 # A table that a function makes on the host stays on the device for as long as its recording.
 _MOST_CONSTANT_BYTES = 1 << 16
 
+_Work = tuple[list[Operation], list[int]]
+
 
 def prepare(
     function: Callable[..., Any],
@@ -32,11 +34,13 @@ def prepare(
     """Record a pure function of tensors at its first call, and replay it at the least cost.
 
     Unlike `kr.jit`, this keeps one signature, and doesn't watch what the function reads besides its
-    arguments. It runs the same launches as the function would, unless told to `fuse` them.
+    arguments. It runs the same launches as the function would, unless told to `fuse` them. If it
+    is, an argument that it changes in place keeps its buffer, where the kernel donates that and no
+    other tensor shares it.
 
-    `otherwise`, by default the function, takes the calls that are not replayed: those under a
-    transform or a profiler, and all of them if the function uses a variable, random numbers, the
-    value of a tensor, or a kernel that falls back.
+    `otherwise`, by default the function, takes the calls that are not replayed: those that a
+    transform or a profiler must see step by step, and all of them if the function uses a
+    variable, random numbers, the value of a tensor, or a kernel that falls back.
 
     >>> import kernelry as kr
     >>> mean_square = prepare(lambda x: kr.mean(x * x))
@@ -57,13 +61,31 @@ def prepare(
             latest[0] = known
         return known
 
+    def watched(state: State, device: StartedDevice, tensors: Sequence[Tensor]) -> Any:
+        """Fused work stays so in another prepared function, and for a profiler."""
+        metas = [x._meta for x in tensors]
+        if type(outer := state.recorder) is _Stepwise and len(state.stack) == 1:
+            return recorded(device, metas).add_to(outer, tensors)
+        needs_steps = state.stack or state.scope or state.debugging
+        if needs_steps or device.backend.compiles_stepwise or not recorded(device, metas).run:
+            return otherwise(*tensors)
+        results = []
+
+        def unobserved() -> list[Tensor]:
+            results.append(within(state.but(observers=()), prepared, *tensors))
+            return []
+
+        run: Callable[[], list[Tensor]] = unobserved
+        for observer in state.observers:
+            run = functools.partial(observer.around_program, device, run)
+        run()
+        return results[0]
+
     def prepared(*tensors: Tensor) -> Any:
         state, known = get_state(), latest[0]
         device = started.get(state.backend or defaults.backend) or active_device()
         if state.watched:
-            if fuse and type(outer := state.recorder) is _Stepwise and len(state.stack) == 1:
-                return recorded(device, [x._meta for x in tensors]).add_to(outer, tensors)
-            return otherwise(*tensors)
+            return watched(state, device, tensors) if fuse else otherwise(*tensors)
         metas, storages, is_elsewhere = [], [], False
         for x in tensors:
             metas.append(x._meta)
@@ -74,7 +96,9 @@ def prepare(
             known = recorded(device, metas)
         if known.run is None:
             return otherwise(*tensors)
-        return known.run([x._storage_on(device) for x in tensors] if is_elsewhere else storages)
+        if is_elsewhere:
+            storages = [x._storage_on(device) for x in tensors]
+        return known.run(storages, tensors) if known.changes else known.run(storages)
 
     return prepared
 
@@ -88,7 +112,7 @@ class _Pure(Recorder):
     def write(self, variable: Variable, value: Tensor) -> None:
         raise UnrecordableError("it assigns to a variable")
 
-    def operations_for(self, outputs: list[int]) -> tuple[list[Operation], list[int]]:
+    def operations_for(self, outputs: list[int], changed: list[int]) -> _Work:
         """What computes these values, and what they are then called."""
         raise NotImplementedError
 
@@ -112,14 +136,16 @@ class _Stepwise(_Pure):
         self.operations.append(Operation(run, step.inputs, step.outputs, call.several, call))
         return outputs
 
-    def operations_for(self, outputs: list[int]) -> tuple[list[Operation], list[int]]:
+    def operations_for(self, outputs: list[int], changed: list[int]) -> _Work:
+        if changed:
+            raise UnrecordableError("it changes an argument")
         return self.operations, outputs
 
 
 class _Fusing(_Pure):
-    def operations_for(self, outputs: list[int]) -> tuple[list[Operation], list[int]]:
+    def operations_for(self, outputs: list[int], changed: list[int]) -> _Work:
         steps, outputs = simplify(self, outputs)
-        return Replay(self, steps, outputs, ()).operations(), outputs
+        return Replay(self, steps, outputs, changed).operations(), outputs
 
 
 class _Recorded:
@@ -127,23 +153,32 @@ class _Recorded:
 
     def __init__(self, device: StartedDevice | None, metas: list[Meta]) -> None:
         self.plans, self.metas = device and device.plans, metas
-        self.run: Runner | None = None
+        self.run: Callable[..., Any] | None = None
+        self.changes = False
 
     def record(self, recorder: _Pure, function: Callable[..., Any]) -> None:
         device, count = recorder.device, len(self.metas)
         assert device is not None
         arguments = list(map(recorder.stand_in, self.metas))
         result = recorder.run(function, *arguments)
-        if [*map(recorder.value_of, arguments)] != [*range(count)]:
-            raise UnrecordableError("it changes an argument")
+        changed = [at for at, x in enumerate(arguments) if recorder.value_of(x) != at]
+        if changed and result is not None:
+            raise UnrecordableError("it changes an argument, and has a result too")
+        result = [arguments[at] for at in changed] if changed else result
         leaves, structure = trees.flatten(result)
         outputs = [recorder.value_of(x) for x in leaves if isinstance(x, Tensor)]
         if not all(device.backend.has_dtype(meta.dtype) for meta in recorder.metas):
             raise UnrecordableError("some of its tensors stay on the host")
-        self._operations, self._outputs = recorder.operations_for(outputs)
+        self._operations, self._outputs = recorder.operations_for(outputs, changed)
         self._values, self._constants = recorder.metas, recorder.captured
         if sum(x._meta.nbytes for x in self._constants.values()) > _MOST_CONSTANT_BYTES:
             raise UnrecordableError("its constants are large")
+        if changed:
+            self.changes = True
+            self.run = link_changes(
+                device, self._constants, self._operations, changed, self._outputs
+            )
+            return
         self._rebuild = _rebuilder(result, leaves, structure)
         rebuild = None if isinstance(result, Tensor) else self._rebuild
         self.run = link(
@@ -152,7 +187,7 @@ class _Recorded:
 
     def add_to(self, outer: _Stepwise, tensors: Sequence[Tensor]) -> Any:
         """Make the fused operations part of another recording, and give stand-ins for results."""
-        if self.run is None:
+        if self.run is None or self.changes:
             raise UnrecordableError("it calls a function that could not be prepared")
         named = dict(enumerate(tensors)) | self._constants
         for each in self._operations:

@@ -88,8 +88,8 @@ class Replay:
         return [values[v] if v in fresh else values[v]._alias() for v in self._outputs]
 
     def operations(self) -> list[Operation]:
-        """The same work on buffers alone, if the backend compiled it and it overwrites no input."""
-        if not all(isinstance(run, _Compiled) and not run._donated for run, *_ in self._stages):
+        """The same work on buffers alone, if the backend compiled it all."""
+        if not all(isinstance(run, _Compiled) for run, *_ in self._stages):
             raise UnrecordableError("some of its steps run one by one")
         return [
             Operation(cast(_Compiled, run).on_buffers, inputs, outputs, True, "a fused function")

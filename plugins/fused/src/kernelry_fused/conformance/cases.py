@@ -203,3 +203,13 @@ def _updates(kit: "Kit") -> None:
     plain.add(state[0], kit.extremes(3, 43), *state[2:], kit.values([0.1, 0, 0]))
     plain.add(*[normal(2051)] * 3, kit.uniform(2051, low=0.5), kit.values([0.1, 2, 1]))
     adamw.refuses(*state, kit.values([0.1, 1, 1]), beta2=1.0)
+
+    update = kit.kernel("kernelry.UpdateElements", references.update_elements)
+    x, a, b = normal(3, 43), normal(3, 43), kit.uniform(3, 43, low=0.5)
+    update.add(x, [a, b], kit.values([-0.3]), formula="addcdiv")
+    plain = update.using(gradient=False)
+    plain.add(normal(2051), [normal(2051)], kit.values([0.75]), formula="lerp")
+    plain.add(x, [], kit.values([0.5, 3]), formula="sub").add(x, [b], formula="div")
+    plain.add(x, [a, b], kit.values([2]), formula="addcmul").add(x, [a], formula="add")
+    plain.add(normal(), [], kit.values([0.9]), formula="mul")
+    update.refuses(x, [a, b], formula="mul").refuses(x, [normal(43)], formula="add")

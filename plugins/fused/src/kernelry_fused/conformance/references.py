@@ -243,6 +243,22 @@ def clip_by_norm(x: Array, norm: Array, max_norm: float) -> Result:
     return x * max_norm / norm if norm > max_norm else x
 
 
+def update_elements(
+    x: Array, operands: list[Array], numbers: Array | None = None, *, formula: str
+) -> Result:
+    a, b, c, *_ = *operands, *(() if numbers is None else numbers), 1, 1
+    formulas = {
+        "add": lambda: x + a * b,
+        "sub": lambda: x - a * b,
+        "mul": lambda: x * a,
+        "div": lambda: x / a,
+        "lerp": lambda: (1 - b) * x + b * a,
+        "addcmul": lambda: x + c * a * b,
+        "addcdiv": lambda: x + c * a / b,
+    }
+    return formulas[formula]()  # type: ignore[no-untyped-call, no-any-return]
+
+
 def adamw_update(
     parameter: Array,
     gradient: Array,

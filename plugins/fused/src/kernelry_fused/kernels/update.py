@@ -1,8 +1,9 @@
-"""What an optimiser does with gradients: their norm, clipping, and the AdamW update."""
+"""What an optimiser does with gradients: their norm, clipping, and updates in place."""
 
 import functools
 import math
 import operator
+from typing import Any
 
 import kernelry as kr
 from kernelry.authoring import require
@@ -56,6 +57,44 @@ def AdamWUpdate(
     return parameter, mean, variance
 
 
+# A formula -> the least and the most terms that it takes after `x`.
+_TERMS = {"add": (1, 2), "sub": (1, 2), "mul": (1, 1), "div": (1, 1), "lerp": (2, 2)}
+_TERMS |= {"addcmul": (3, 3), "addcdiv": (3, 3)}
+
+
+@kr.spec(donates={"x": 0})
+def UpdateElements(
+    x: kr.Meta, operands: list[kr.Meta], numbers: kr.Meta | None = None, *, formula: str
+) -> kr.Meta:
+    """`x` after one step of arithmetic, in float32 at least.
+
+    The terms `a`, `b` and `c` are the operands, which are like `x`, and then the elements of the
+    vector `numbers`. The formulas are "add" (`x + a * b`), "sub" (`x - a * b`), in which `b` may be
+    left out, "mul" (`x * a`), "div" (`x / a`), "lerp" (`x + (a - x) * b`), "addcmul"
+    (`x + a * b * c`) and "addcdiv" (`x + a / b * c`).
+    """
+    require_floats(x=x, numbers=numbers)
+    require(all(each == x for each in operands), f"each operand must be like x, {x}")
+    require(numbers is None or numbers.ndim == 1, "numbers must be a vector")
+    require(formula in _TERMS, f"formula must be one of {sorted(_TERMS)}, not {formula!r}")
+    (least, most), count = _TERMS[formula], len(operands) + (numbers.size if numbers else 0)
+    require(least <= count <= most, f"{formula} takes {least} to {most} terms, not {count}")
+    return x
+
+
+def updated_element(where: Any, formula: str, x: Any, a: Any, b: Any = None, c: Any = None) -> Any:
+    """A formula of `UpdateElements`, of tensors or of a portable kernel's values."""
+    match formula:
+        case "add" | "sub":
+            term = a if b is None else a * b
+            return x + term if formula == "add" else x - term
+        case "mul" | "div":
+            return x * a if formula == "mul" else x / a
+        case "lerp":  # From the nearer end, so that the weights 0 and 1 are exact.
+            return where(abs(b) < 0.5, x + (a - x) * b, a - (a - x) * (1 - b))
+    return x + (a * b if formula == "addcmul" else a / b) * c
+
+
 def log_of_beta(beta: float) -> float:
     """The `r` for which `-expm1(r * step)` is Adam's bias correction, without cancellation."""
     return math.log(max(beta, 1e-30))
@@ -92,3 +131,12 @@ def _adamw_update(
     moved = widen(parameter) * (1 - rate * call.attrs["weight_decay"]) - rate * direction
     changes = (parameter, moved), (mean, new_mean), (variance, new_variance)
     return tuple(kr.where(factor == 0, old, cast(new, old.dtype)) for old, new in changes)
+
+
+@kr.composite(UpdateElements)
+def _update_elements(
+    call: kr.KernelCall, x: kr.Tensor, operands: list[kr.Tensor], numbers: kr.Tensor | None
+) -> kr.Tensor:
+    listed = () if numbers is None else kr.unstack(cast(numbers, wide_dtype(x.dtype)))
+    terms = map(widen, (x, *operands, *listed))
+    return cast(updated_element(kr.where, call.attrs["formula"], *terms), x.dtype)

@@ -1,10 +1,17 @@
-"""The gradient norm, over many tensors a launch, and the AdamW update."""
+"""The gradient norm, over many tensors a launch, and updates in place."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_fused.kernels.update import AdamWUpdate, GlobalNorm, log_of_beta
+from kernelry_fused.kernels.update import (
+    AdamWUpdate,
+    GlobalNorm,
+    UpdateElements,
+    log_of_beta,
+    updated_element,
+)
 from kernelry_fused.portable.rows import group_sum, sum_rows, threads_for
 
 _MOST_GROUPS = 512
@@ -79,23 +86,32 @@ def _updated(
     return tuple(kp.where(factor == 0, *pair) for pair in zip(old, new, strict=True))
 
 
+def _store_in_place(
+    group: kp.Group, state: Sequence[kp.Output], compute: Callable[[kp.Value], Sequence[kp.Value]]
+) -> None:
+    size, first = state[0].size, group.id * group.threads * _UPDATES_A_THREAD + group.thread
+    places = [first + number * group.threads for number in range(_UPDATES_A_THREAD)]
+    # All loads come before the stores, so that they are under way together. A place past the end
+    # reads the thread's own first one, which no other thread writes.
+    with kp.when(first < size):
+        results = [compute(kp.where(place < size, place, first)) for place in places]
+        for place, values in zip(places, results, strict=True):
+            with kp.when(place < size):
+                for array, value in zip(state, values, strict=True):
+                    array[place] = value
+
+
+def _sizes_in_place(plan: kp.Plan, size: int) -> dict[str, int]:
+    threads = threads_for(plan, size)
+    return {"groups": kp.ceil_div(size, threads * _UPDATES_A_THREAD), "threads": threads}
+
+
 def _update_in_place(
     group: kp.Group, gradient: kp.Input, controls: kp.Input, *state: kp.Output, **attrs: float
 ) -> None:
     parameter, mean, variance = state
-    first = group.id * group.threads * _UPDATES_A_THREAD + group.thread
-    places = [first + number * group.threads for number in range(_UPDATES_A_THREAD)]
-    # All loads come before the stores, so that they are under way together. A place past the end
-    # reads the thread's own first one, which no other thread writes.
-    with kp.when(first < gradient.size):
-        inside = (kp.where(place < gradient.size, place, first) for place in places)
-        results = [
-            _updated(i, parameter, gradient, mean, variance, controls, **attrs) for i in inside
-        ]
-        for place, values in zip(places, results, strict=True):
-            with kp.when(place < gradient.size):
-                for array, value in zip(state, values, strict=True):
-                    array[place] = value
+    inputs = parameter, gradient, mean, variance, controls
+    _store_in_place(group, state, lambda i: _updated(i, *inputs, **attrs))
 
 
 @kp.plan(AdamWUpdate)
@@ -103,7 +119,31 @@ def adamw_update(plan: kp.Plan, *arrays: kp.Array, **attrs: float) -> tuple[kp.A
     parameter, gradient, mean, variance, controls = arrays
     if not plan.has_groups:
         return plan.map(_updated, plan.call.outputs, *arrays, **attrs)
-    threads = threads_for(plan, parameter.size)
-    sizes = {"groups": kp.ceil_div(parameter.size, threads * _UPDATES_A_THREAD), "threads": threads}
-    state = parameter, mean, variance
+    state, sizes = (parameter, mean, variance), _sizes_in_place(plan, parameter.size)
     return plan.group(_update_in_place, state, gradient, controls, **sizes, **attrs)
+
+
+def _element(
+    i: kp.Value, x: kp.Input, terms: list[kp.Input], *, formula: str, numbers: int
+) -> kp.Value:
+    """If there are `numbers`, the last of the terms holds them."""
+    operands = [each[i] for each in terms[: len(terms) - bool(numbers)]]
+    listed = [terms[-1][at] for at in range(numbers)]
+    value: kp.Value = updated_element(kp.where, formula, x[i], *operands, *listed)
+    return value
+
+
+def _elements_in_place(group: kp.Group, terms: list[kp.Input], x: kp.Output, **attrs: Any) -> None:
+    _store_in_place(group, [x], lambda i: [_element(i, x, terms, **attrs)])
+
+
+@kp.plan(UpdateElements)
+def update_elements(
+    plan: kp.Plan, x: kp.Array, operands: list[kp.Array], numbers: kp.Array | None, *, formula: str
+) -> kp.Array:
+    count = 0 if numbers is None else numbers.size
+    terms = [*operands, numbers] if count else operands
+    attrs: dict[str, Any] = {"formula": formula, "numbers": count}
+    if not plan.has_groups:
+        return plan.map(_element, plan.call.output, x, terms, **attrs)
+    return plan.group(_elements_in_place, x, terms, **_sizes_in_place(plan, x.size), **attrs)

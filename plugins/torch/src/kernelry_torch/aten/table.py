@@ -65,7 +65,8 @@ class Table:
             transposable: Arguments that may arrive with their last two axes swapped, which saves a
                 copy. The keyword `transposed` then has a bool for each.
             writes: Arguments that the operator changes. Their new values, or None, follow the
-                results in the tuple that the function returns.
+                results in the tuple that the function returns. It may also change a list's tensors
+                in place, and return those.
         """
         for operator in operators:
             if not isinstance(operator, torch._ops.OpOverload):

@@ -202,8 +202,6 @@ class Kernel:
 def kernel_for(operator: Operator) -> Callable[..., Any]:
     """What the dispatcher calls for an operator that computes something."""
     kernel = Kernel(operator)
-    if operator.__name__.startswith("_foreach_") and written(operator) == (0,):
-        return lists.in_parts(kernel) if operator in loaded_table().mappings else kernel
     # Optimisers pass hundreds of tensors with new numbers at each step, and a library's own
     # operator may do anything.
     is_listed = operator.__name__.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_amp_"))

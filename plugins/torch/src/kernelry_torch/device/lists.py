@@ -4,10 +4,10 @@ What is made for a tensor dies before the next, or the collector would run many 
 """
 
 import collections
-import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,13 +15,12 @@ import torch
 import kernelry as kr
 from kernelry_torch.device import memory
 
-# A change in place makes new values before it drops the old, so it goes in about so many parts.
-_PARTS = 4
-_LEAST_BYTES_A_PART = 32 << 20
 _MOST_LAYOUTS = 1 << 14
+_HELD_ONCE = 3
+"""The references to a value: of its storage, of a list, and of the `map` that counts them."""
 
 _Base: Any = torch._C.TensorBase
-_held, _dtype, _is_cpu, _nbytes = map(operator.attrgetter, ("held", "dtype", "is_cpu", "nbytes"))
+_held, _dtype, _is_cpu = map(operator.attrgetter, ("held", "dtype", "is_cpu"))
 _numbers = collections.defaultdict[Any, int](itertools.count().__next__)
 
 
@@ -47,10 +46,21 @@ def read_all(layouts: list[memory.Layout], tensors: Sequence[torch.Tensor]) -> l
 
 def _relabelled(tensor: torch.Tensor, layout: memory.Layout) -> kr.Tensor:
     """A gradient is often a view, and is read several times."""
-    value = memory.read_as(tensor, layout)
+    value = kr.asarray(memory.read_as(tensor, layout), copy=True)  # An object of its own.
     if memory.is_whole(tensor) and not any(layout[3:]):
         tensor.untyped_storage().held = layout, value  # type: ignore[attr-defined]
     return value
+
+
+def read_own(layouts: list[memory.Layout], tensors: Sequence[torch.Tensor]) -> list[kr.Tensor]:
+    """As `read_all`, but no other storage holds the same objects, so they may be changed."""
+    values = read_all(layouts, tensors)
+    if max(map(sys.getrefcount, values)) > _HELD_ONCE:
+        for at, storage in enumerate(_storages(tensors)):
+            values[at] = kr.asarray(values[at], copy=True)
+            if storage.held[0] == layouts[at]:
+                storage.held = layouts[at], values[at]
+    return values
 
 
 def write_all(
@@ -58,42 +68,9 @@ def write_all(
 ) -> None:
     """Give them new values."""
     for x, storage, layout, value in zip(tensors, _storages(tensors), layouts, values, strict=True):
-        if storage.held[0] == layout:
-            storage.held = layout, value
-        else:
-            memory.write(x, value)
-
-
-@functools.lru_cache(64)
-def _parts(sizes: tuple[int, ...]) -> list[list[int]]:
-    """Places in a list. Tensors of one size stay together, since those share their launches."""
-    room, parts, used = max(sum(sizes) // _PARTS, _LEAST_BYTES_A_PART), [list[int]()], 0
-    for place in sorted(range(len(sizes)), key=sizes.__getitem__):
-        if used >= room:
-            parts.append([])
-            used = 0
-        parts[-1].append(place)
-        used += sizes[place]
-    return parts
-
-
-def in_parts(kernel: Callable[..., None]) -> Callable[..., None]:
-    """A `foreach` operator that changes its first list, for a part of the lists at a time."""
-
-    def run(first: list[torch.Tensor], *others: Any, **options: Any) -> None:
-        given, parts = (first, *others), _parts(tuple(map(_nbytes, first)))
-        if len(parts) == 1 or not all(_has_parts(each, len(first)) for each in others):
-            return kernel(*given, **options)
-        for part in parts:
-            kernel(
-                *([*map(x.__getitem__, part)] if type(x) is list else x for x in given), **options
-            )
-        return None
-
-    return run
-
-
-def _has_parts(argument: Any, count: int) -> bool:
-    if isinstance(argument, torch.Tensor):
-        return not argument.ndim
-    return type(argument) is not list or len(argument) == count
+        held, before = storage.held
+        if before is not value:
+            if held == layout:
+                storage.held = layout, value
+            else:
+                memory.write(x, value)

@@ -1,7 +1,7 @@
 """Storages that hold a `kr.Tensor`, and the reading and writing of their views.
 
-A value never changes: a write binds the storage to another, in one assignment that Ctrl-C cannot
-split. Copies of a tensor therefore share their value until one of them is written to.
+A shared value never changes: a write binds the storage to another, in one assignment that Ctrl-C
+cannot split. Copies of a tensor therefore share their value until one is written to.
 """
 
 import functools

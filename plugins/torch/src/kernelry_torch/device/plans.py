@@ -80,7 +80,11 @@ class MappedCall:
         self._readers = [
             (at, reader)
             for at, value in enumerate(values)
-            if (reader := _reader(value, names[at] in swapped, broadcasts))
+            if (
+                reader := _reader(
+                    value, names[at] in swapped, broadcasts, names[at] in mapping.writes
+                )
+            )
         ]
 
     def __call__(self, arguments: list[Any]) -> Any:
@@ -102,13 +106,14 @@ def _writer(value: Any) -> Callable[[Any, Any], None]:
     return memory.write
 
 
-def _reader(value: Any, swapped: bool, broadcasts: bool) -> Reader | None:
+def _reader(value: Any, swapped: bool, broadcasts: bool, written: bool = False) -> Reader | None:
     if isinstance(value, list):
         readers = [_reader(each, False, False) for each in value]
         if not any(readers):
             return None
         if all(readers) and upload not in readers:
-            return functools.partial(lists.read_all, [*map(memory.layout_of, value)])
+            read_list = lists.read_own if written else lists.read_all
+            return functools.partial(read_list, [*map(memory.layout_of, value)])
         return lambda xs: [read(x) if read else x for read, x in zip(readers, xs, strict=True)]
     if not isinstance(value, torch.Tensor):
         return None

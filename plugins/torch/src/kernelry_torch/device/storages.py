@@ -15,7 +15,7 @@ from kernelry_torch.device.storage_operators import NAME
 
 def _clone(storage: memory.Storage) -> memory.Storage:
     copy = memory.new_storage(storage.nbytes())
-    copy.held = storage.held
+    copy.held = storage.held[0], storage.held[1]  # Another tuple, so the value counts as shared.
     return copy
 
 
