@@ -29,11 +29,15 @@ class Worker:
 
     def run(self, times: int) -> None:
         """Do the work so many times, and wait for the device."""
-        run = self._work.run
+        run, is_first = self._work.run, self._latest is None
         with kr.fallback("error"):
             for _ in range(times):
                 self._latest = run()
             self._device.synchronize()
+        if is_first and self._device is torch.cuda:
+            # The algorithms that cuDNN tries and drops would double its peak.
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
 
     def summary(self) -> list[Any]:
         """That of the latest run."""
