@@ -69,6 +69,8 @@ class Record:
         constants: Those inputs that never change and are known on the host.
         donated: Those inputs whose buffers may be overwritten and returned.
         gradients: Where a traced function used `stop_gradient` or `custom_gradient`.
+        eager: Whether it is one of an eager program's many operations, and not a model's whole
+            step. Others like it will come for other sizes, and it should hold no memory.
     """
 
     metas: Sequence[Meta]
@@ -78,6 +80,7 @@ class Record:
     constants: Mapping[int, np.ndarray[Any, Any]]
     donated: frozenset[int] = frozenset()
     gradients: Sequence[CustomGradient] = ()
+    eager: bool = False
 
 
 class Program(Protocol):

@@ -46,7 +46,7 @@ def attention(x, weight, bias):
 
 
 LAYERS = {
-    "linear": (functional.linear, ["_FusedMatMul"]),
+    "linear": (functional.linear, None),
     "linear of a transpose": (lambda x, w, b: functional.linear(x, w.t()), ["BatchMatMul"]),
     "layer norm": (lambda x, w, b: functional.layer_norm(x, (8,), b, b), ["LayerNorm"]),
     "attention": (attention, None),

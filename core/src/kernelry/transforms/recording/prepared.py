@@ -145,7 +145,7 @@ class _Stepwise(_Pure):
 class _Fusing(_Pure):
     def operations_for(self, outputs: list[int], changed: list[int]) -> _Work:
         steps, outputs = simplify(self, outputs)
-        return Replay(self, steps, outputs, changed).operations(), outputs
+        return Replay(self, steps, outputs, changed, eager=True).operations(), outputs
 
 
 class _Recorded:

@@ -50,11 +50,13 @@ class Replay:
         steps: Sequence[Step],
         outputs: Sequence[int],
         expendable: Collection[int],
+        *,
+        eager: bool = False,
     ) -> None:
         device = recorder.device
         assert device is not None
         self._device, self._metas, self._outputs = device, recorder.metas, outputs
-        self._captured = recorder.captured
+        self._captured, self._eager = recorder.captured, eager
         variables = {value: each for each, value in recorder.read_variables.items()}
         self._lasting: dict[int, Tensor] = self._captured | variables
         self._owned = {*expendable, *(value for step in steps for value in step.outputs)}
@@ -126,7 +128,8 @@ class Replay:
         metas = list(self._metas)
         steps, overwritten = self._with_copies(numbered, metas)
         donated = frozenset(overwritten.intersection(inputs))
-        record = Record(metas, inputs, steps, outputs, self._constants(inputs), donated)
+        constants = self._constants(inputs)
+        record = Record(metas, inputs, steps, outputs, constants, donated, eager=self._eager)
         program = self._device.backend.compile(record)
         if program is None:
             return None

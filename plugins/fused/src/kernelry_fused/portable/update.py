@@ -17,6 +17,8 @@ from kernelry_fused.portable.rows import group_sum, sum_rows, threads_for
 _MOST_GROUPS = 512
 _MOST_TENSORS_A_LAUNCH = 16
 _UPDATES_A_THREAD = 4
+# Smaller groups would each need a program of their own.
+_LEAST_ELEMENTS_A_GROUP = 4096
 
 
 def _sum_squares(group: kp.Group, tensors: list[kp.Input], sums: kp.Output, *, start: int) -> None:
@@ -102,7 +104,7 @@ def _store_in_place(
 
 
 def _sizes_in_place(plan: kp.Plan, size: int) -> dict[str, int]:
-    threads = threads_for(plan, size)
+    threads = threads_for(plan, max(size, _LEAST_ELEMENTS_A_GROUP))
     return {"groups": kp.ceil_div(size, threads * _UPDATES_A_THREAD), "threads": threads}
 
 

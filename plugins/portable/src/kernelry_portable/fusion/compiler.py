@@ -12,6 +12,7 @@ from kernelry_portable.fusion.grouping import Grouping
 from kernelry_portable.fusion.printing import Opaque, Printer
 from kernelry_portable.fusion.sharing import Sharing
 from kernelry_portable.kernel_function import PortableKernel
+from kernelry_portable.planning.execution import bind_tasks
 from kernelry_portable.planning.long_launches import timed_parts
 from kernelry_portable.planning.passes import Slot
 from kernelry_portable.planning.proven import target_of
@@ -19,6 +20,9 @@ from kernelry_portable.planning.scheduling import Printed, Task, place_slots, se
 from kernelry_portable.runtime.backend import ShaderRuntime
 from kernelry_portable.runtime.interface import Buffer, Step
 from kernelry_portable.runtime.scratch import Scratch
+
+# So few gain nothing from being bound ahead, which would take scratch of their own.
+_FEW_LAUNCHES = 12
 
 
 def compile_record(
@@ -41,6 +45,8 @@ def compile_record(
     tasks: list[Task] = []
     for piece in pieces:
         tasks += piece.prepare(backend) if isinstance(piece, Printed) else piece.tasks
+    if record.eager and len(tasks) <= _FEW_LAUNCHES:
+        return _Launches(backend, graph, tasks)
     # A kernel that allocates for itself may run another replay in the middle of this one.
     is_planned = all(
         step.kernel_func is None
@@ -50,6 +56,20 @@ def compile_record(
         for step in record.steps
     )
     return _Replay(backend, graph, tasks, family_of(record) if is_planned else object())
+
+
+class _Launches:
+    """Runs tasks as a single kernel's are run."""
+
+    def __init__(self, backend: ShaderRuntime, graph: Graph, tasks: Sequence[Task]) -> None:
+        self._several = len(graph.outputs) != 1
+        self._run = bind_tasks(tasks, graph.inputs, graph.outputs, backend, self._several)
+
+    def __call__(self, buffers: Sequence[Buffer]) -> Sequence[Buffer]:
+        return self._run(*buffers) if self._several else (self._run(*buffers),)
+
+    def close(self) -> None:
+        """It holds no buffer."""
 
 
 class _Replay:

@@ -31,7 +31,8 @@ class Families:
     def loosen(self, record: kr.Record, graph: Graph) -> None:
         """Once a family has had many shapes, make sizes run-time arguments, as eager calls do.
 
-        Its constants that have changed, such as a length to divide by, become arguments too.
+        An eager record does so from the first. Its constants that have changed, such as a length
+        to divide by, become arguments too.
         """
         key, constants = family_of(record), [*map(repr, graph.constants.values())]
         family = self._seen[key] = self._seen.pop(key, _Family(set(), constants))
@@ -41,7 +42,7 @@ class Families:
         shapes = hash((shapes, *(slot.size for slot in graph.inputs)))
         if len(family.shapes) < _SHAPES_COMPILED_IN:
             family.shapes.add(shapes)
-        if shapes in family.shapes:
+        if shapes in family.shapes and not record.eager:
             return
         for stage in graph.stages:
             if stage.work is not None and stage.origin is not None:

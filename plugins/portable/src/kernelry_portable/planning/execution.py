@@ -17,7 +17,7 @@ from kernelry_portable.planning.access import Window
 from kernelry_portable.planning.long_launches import tasks_for
 from kernelry_portable.planning.lowering import Lowered
 from kernelry_portable.planning.passes import Pass, Slot
-from kernelry_portable.planning.scheduling import place_slots, seconds_of
+from kernelry_portable.planning.scheduling import Task, place_slots, seconds_of
 from kernelry_portable.planning.tracing import definition_line
 from kernelry_portable.runtime.backend import ShaderRuntime
 from kernelry_portable.runtime.interface import Buffer, Step
@@ -85,20 +85,31 @@ def prepare_on_device(
 ) -> Callable[..., Any]:
     """Compile the launches. The result takes the flat input buffers and returns the outputs."""
     tasks = tasks_for(planned.launches, backend)
+    return bind_tasks(tasks, planned.inputs, planned.outputs, backend, several)
+
+
+def bind_tasks(
+    tasks: Sequence[Task],
+    input_slots: Sequence[Slot],
+    output_slots: Sequence[Slot],
+    backend: ShaderRuntime,
+    several: bool,
+) -> Callable[..., Any]:
+    """As `prepare_on_device`, for compiled launches. Each run takes its scratch from the pool."""
     seconds = [seconds_of(task, backend) for task in tasks]
-    fresh = [slot for slot in planned.outputs if slot not in planned.inputs]
-    given = [*planned.inputs, *fresh]
+    fresh = [slot for slot in dict.fromkeys(output_slots) if slot not in input_slots]
+    given = [*input_slots, *fresh]
     places, scratch_sizes = place_slots(tasks, given, backend)
     sizes = [*(backend.stored_bytes(slot.meta) for slot in fresh), *scratch_sizes]
     steps = [
         Step(launch, tuple(places[each] if isinstance(each, Slot) else each for each in slots))
         for launch, slots, _ in tasks
     ]
-    results = [given.index(slot) for slot in planned.outputs]
+    results = [given.index(slot) for slot in output_slots]
 
     if len(steps) == len(sizes) == len(fresh) == 1 and not several:
         launch, (*reads, written) = steps[0]
-        if written == len(planned.inputs) and all(entry in range(written) for entry in reads):
+        if written == len(input_slots) and all(entry in range(written) for entry in reads):
             return _single_launch(backend, backend._guarded(launch), sizes[0], reads, seconds[0])
 
     admit = backend._pacer.admit
@@ -118,7 +129,7 @@ def prepare_on_device(
         return tuple(buffers[number] for number in results) if several else buffers[results[0]]
 
     # An input that is updated in place must not be left half updated.
-    return run if len(fresh) == len(planned.outputs) else kr.uninterrupted(run)
+    return run if len(fresh) == len(output_slots) else kr.uninterrupted(run)
 
 
 def _single_launch(

@@ -1,5 +1,6 @@
 """Products of matrices."""
 
+import functools
 from typing import Any
 
 import kernelry as kr
@@ -10,6 +11,9 @@ from kernelry_torch.aten.table import aten, mapping
 
 Transposed = tuple[bool, bool]
 
+# Fusing a bias triples the time that a new shape takes, and batches of text keep bringing those.
+_MOST_FUSED_SHAPES = 2
+
 
 @mapping(aten.mm.default, aten.bmm.default, transposable=("self", "mat2"))
 def mm(a: kr.Tensor, b: kr.Tensor, *, transposed: Transposed = (False, False)) -> kr.Tensor:
@@ -17,10 +21,23 @@ def mm(a: kr.Tensor, b: kr.Tensor, *, transposed: Transposed = (False, False)) -
     return run("BatchMatMul", a, b, transpose_a=transposed[0], transpose_b=transposed[1])
 
 
-@replayed
-def _biased(a: kr.Tensor, b: kr.Tensor, bias: kr.Tensor, transposed: Transposed) -> kr.Tensor:
-    """The bias is added where the product is stored."""
+def _then_added(a: kr.Tensor, b: kr.Tensor, bias: kr.Tensor, transposed: Transposed) -> kr.Tensor:
     return mm(a, b, transposed=transposed) + bias
+
+
+_added_as_stored = replayed(_then_added)
+
+
+@functools.lru_cache(1024)
+def _fused_shapes(weight: kr.Meta) -> set[tuple[int, ...]]:
+    return set()
+
+
+def _biased(a: kr.Tensor, b: kr.Tensor, bias: kr.Tensor, transposed: Transposed) -> kr.Tensor:
+    shapes = _fused_shapes(b.meta)
+    if len(shapes) < _MOST_FUSED_SHAPES:
+        shapes.add(a.shape)
+    return (_added_as_stored if a.shape in shapes else _then_added)(a, b, bias, transposed)
 
 
 def _added(x: kr.Tensor, product: kr.Tensor, beta: Any, alpha: Any) -> kr.Tensor:
