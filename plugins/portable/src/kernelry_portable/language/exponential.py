@@ -212,7 +212,8 @@ def tanh(x: Value) -> Value:
     # Nothing here cancels, `exp` sees only moderate numbers, and a NaN takes the series.
     series = x * polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
     growth = exp(2 * fast_minimum(abs(x), 10.0))
-    return where(abs(x) >= 0.35, copysign(1 - 2 / (growth + 1), x), series)
+    # A driver that multiplies the series out, as x - x ** 3 / 3, turns -0 into 0.
+    return copysign(where(abs(x) >= 0.35, 1 - 2 / (growth + 1), series), x)
 
 
 @float_function
@@ -270,7 +271,7 @@ def _upper_tail(size: Value) -> Value:
 @float_function
 def erf(x: Value) -> Value:
     terms = [2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(7)]
-    return where(abs(x) < 0.6, x * polynomial(x * x, terms), copysign(1 - _upper_tail(abs(x)), x))
+    return copysign(where(abs(x) < 0.6, x * polynomial(x * x, terms), 1 - _upper_tail(abs(x))), x)
 
 
 @float_function
