@@ -45,6 +45,8 @@ def assemble(source: str, clang: str, folder: Path) -> str:
     subprocess.run(command, input=source, text=True, check=True)
     # Only for this target does ptxas allow the shared memory that the driver does for all.
     text = re.sub(r"\.version .*\n\.target sm_80", ".version 8.0\n.target sm_90", ptx.read_text())
+    threads = re.findall(r"reqd_work_group_size\((\d+)", source)[0]
+    text = re.sub(r"(\.entry run\([^)]*\)\n)", rf"\1.reqntid {threads}\n", text)
     ptx.write_bytes(retargeted(text.encode()))
     command = ["ptxas", "-v", "-arch=sm_90a", ptx, "-o", folder / "kernel.cubin"]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

@@ -10,6 +10,7 @@ import kernelry as kr
 import kernelry_fused as kf
 import kernelry_portable as kp
 from kernelry_fused.portable import tile_launches
+from kernelry_fused.rewrites.attention import _is_faster
 
 DIALECTS = runpy.run_path(str(Path(__file__).parents[2] / "portable/tests/matrix_dialects.py"))
 KEY = np.array([7, -3], np.int32)
@@ -57,6 +58,17 @@ def test_attention_reaches_matrix_cores_both_ways(cores, launched, matches_pytor
 
 
 @pytest.mark.parametrize("cores", ["opaque"], indirect=True)
+@pytest.mark.parametrize(("dtype", "is_taken"), [(kr.float16, True), (kr.float32, False)])
+def test_attention_replaces_native_products_only_if_it_has_matrix_cores(cores, dtype, is_taken):
+    with kr.use_backend(cores):
+        kr.kernel("BatchMatMul", cores)(lambda call, a, b: pytest.fail("nothing runs"))
+        try:
+            assert _is_faster([kr.Meta((2, 16, 8), dtype)] * 3, {}) == is_taken
+        finally:
+            kr.unregister_kernel("BatchMatMul", cores)
+
+
+@pytest.mark.parametrize("cores", ["opaque"], indirect=True)
 def test_a_convolution_on_matrix_cores_takes_its_tail(cores, launched, normal, torch):
     shapes = (2, 7, 6, 8), (3, 3, 8, 16), (16,), (2, 7, 6, 16)
     x, filter, bias, residual = inputs = [normal(*each).round() for each in shapes]
@@ -85,7 +97,7 @@ def test_both_operands_of_a_convolution_are_copied_16_bytes_at_a_time(kernel):
     }[kernel]
     dialect = nvidia.for_nvidia(nvidia.OPENCL, (9, 0))
     source = kp.source(kernel, inputs, {"strides": 2, "pad": 1, **attrs}, dialect=dialect)
-    assert "mma.sync" in source and "vload_half" not in source and "unpack_halves" not in source
+    assert "wgmma" in source and "vload_half" not in source and "unpack_halves" not in source
 
 
 @pytest.fixture
@@ -136,6 +148,12 @@ def test_every_feature_of_attention(sanitised, normal, queries, keys, value_size
     y, log_sum_exp, *_ = sanitised("kernelry.Attention", [*inputs, *others], attrs)
     delta = np.vecdot(dy, y, dtype=np.float32)
     sanitised("kernelry.AttentionGrad", [dy, log_sum_exp, delta, *inputs, *others], attrs)
+
+
+def test_causal_heads_go_in_bands_of_which_the_last_may_be_short(sanitised, normal, monkeypatch):
+    monkeypatch.setattr(tile_launches, "_CACHED_BYTES", 2500)
+    inputs = [normal(5, 40, 4).astype(np.float16) for _ in range(3)]
+    sanitised("kernelry.Attention", inputs, {"causal": True})
 
 
 def test_blocks_that_a_mask_empties_are_not_read(sanitised, normal):

@@ -21,7 +21,7 @@ def _in_c(statement):
     """An asm statement as calls of the macros in ptx.cl."""
     operands, lines = _OPERAND.findall(statement[2]), []
     text = "".join(re.findall(r'"([^"]*)"', statement[1])).removeprefix("{ ").removesuffix(" }")
-    text = text.removeprefix("//HOPPER ").replace("exit; //FIRST BUILD", "").replace("::", "_")
+    text = re.sub(r"//HOPPER |exit; //FIRST BUILD|//RESIDENTS.*", "", text).replace("::", "_")
     # The sums of a wide instruction are one array, and its shape and dtype become operands.
     text = re.sub(
         r"wgmma.mma_async\S*n(\d+)k16.f32.(\w+)\S* \{.*?\}, (\{?)",
@@ -67,9 +67,8 @@ def nvidia(plain, **changes):
 def hopper(plain):
     """The same with `wgmma`, and nothing else that a product could fall back on."""
     from kernelry_opencl.dialect import for_nvidia
-    from kernelry_opencl.warpgroups import with_warpgroups
 
-    real = with_warpgroups(for_nvidia(plain, (9, 0)))
+    real = for_nvidia(plain, (9, 0))
     wide = [dataclasses.replace(x, shared_bytes=96 << 10) for x in real.fragments if x.widest]
     return _emulated(dataclasses.replace(real, fragments=wide))
 

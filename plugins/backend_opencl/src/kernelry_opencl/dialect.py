@@ -7,6 +7,7 @@ import kernelry_portable as kp
 from kernelry_opencl.extensions import with_extensions, with_ptx
 from kernelry_opencl.fragments import with_fragments
 from kernelry_opencl.hopper import FIRST_BUILD
+from kernelry_opencl.warpgroups import with_warpgroups
 
 _SHORT_INTEGERS = {"int8": "char", "uint8": "uchar", "int16": "short", "uint16": "ushort"}
 _LONG_TYPES = {"int64": "long", "uint64": "ulong", "float64": "double"}
@@ -292,4 +293,5 @@ def dialect_for(backend: Any) -> kp.Dialect:
 def for_nvidia(dialect: kp.Dialect, chip: tuple[int, int], *, tf32: bool = False) -> kp.Dialect:
     """Return a dialect with the inline PTX for a compute capability."""
     dialect = with_fragments(with_ptx(dialect), chip, tf32=tf32)
+    dialect = with_warpgroups(dialect) if chip == (9, 0) else dialect
     return dialect.extended("opencl", templates=_NVIDIA_TEMPLATES, helpers=_NVIDIA_HELPERS)

@@ -60,7 +60,7 @@ def _templates() -> dict[str, str]:
     templates = {
         "matrix_a.wide": _declared("uint", 4, "r"),
         "matrix_element.wide": "{0}[{1}]",
-        "matrix_begin": _hopper("wgmma.fence.sync.aligned"),
+        "matrix_begin": _hopper("wgmma.fence.sync.aligned; //RESIDENTS {residents}"),
         "matrix_end": _hopper("wgmma.commit_group.sync.aligned"),
         "matrix_publish": _hopper("fence.proxy.async.shared::cta"),
     }
@@ -84,9 +84,8 @@ def with_warpgroups(dialect: kp.Dialect) -> kp.Dialect:
     """Return a dialect that has `mma.sync`, with `wgmma` ahead of that."""
     lanes = (*LANES, (16, 0), (32, 0))
     wide = [
-        kp.Fragments(dtype, 64, 16, 16, 128, lanes, ELEMENTS, amount << 10, widest=_WIDTHS[-1])
+        kp.Fragments(dtype, 64, 16, 16, 128, lanes, ELEMENTS, 224 << 10, widest=_WIDTHS[-1])
         for dtype in _KINDS
-        for amount in (224, 192)
     ]
     return dialect.extended(
         "opencl",

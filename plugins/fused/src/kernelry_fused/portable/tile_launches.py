@@ -25,6 +25,16 @@ BACKWARD = {
     128: (Block(64, 32, 128), Block(128, 32, 256)),
     256: (Block(64, 16, 128), Block(64, 32, 128)),
 }
+# Wide instructions leave the threads only the softmax, which other groups' products overlap with.
+WIDE_FORWARD = {
+    64: (Block(64, 64, 128), Block(128, 64, 256)),
+    128: (Block(128, 64, 128), Block(64, 64, 128)),
+    256: (Block(128, 64, 256), Block(64, 32, 128)),
+}
+WIDE_BACKWARD = {
+    128: (Block(64, 64, 128),),
+    256: (Block(128, 32, 256), Block(64, 32, 128)),
+}
 SMALL_BLOCK = Block(32, 16, 64)
 """For little shared memory, and for software drivers, which take long to compile a large one."""
 
@@ -33,17 +43,21 @@ FEWEST_QUERIES = 16
 _LARGEST_PAIR = 256
 # A rough rate of a compute unit's matrix cores. It only decides which blocks are worth timing.
 _PRODUCTS_A_SECOND = 1e12
+# The keys and values of the heads that run at once should stay in a large GPU's cache.
+_CACHED_BYTES = 32 << 20
 
 
 def _launch_best(
     plan: kp.Plan,
     facts: AttentionFacts,
     sources: Sequence[kp.Array],
-    table: Mapping[int, Sequence[Block]],
+    tables: Sequence[Mapping[int, Sequence[Block]]],
     launch: Callable[[kp.Plan, Block], Any],
 ) -> Any:
     """Launches the best block that fits, or declines where registers do better."""
     dtype, size, backend = sources[0].dtype, max(facts.head_size, facts.value_size), plan.backend
+    offered = backend.dialect.fragments if isinstance(backend, kp.ShaderBackend) else ()
+    table = tables[any(each.widest for each in offered)]
     if dtype.itemsize != 2 or any(x.dtype != dtype for x in sources) or size > max(table):
         raise kr.Declined(f"tiles take heads of up to {max(table)} in one 16-bit dtype")
     if facts.length < FEWEST_QUERIES:
@@ -77,32 +91,55 @@ def _launch(
     """Gives each block a group. The last inputs are the mask, the offsets and the key."""
     facts, block, of_keys = keywords["facts"], keywords["block"], keywords.get("wanted", "q") != "q"
     length, heads = (facts.key_length, facts.key_heads) if of_keys else (facts.length, facts.heads)
-    counts = kp.ceil_div(length, block.own), facts.batch * heads
-    # Causal blocks differ in length, so they go by place. Others go by head, to share a cache.
-    sizes = {"groups": counts if facts.causal else counts[::-1], "threads": block.threads}
+    groups = kp.ceil_div(length, block.own) * facts.batch * heads
+    sizes = {"groups": groups, "threads": block.threads, "band": _band(facts, heads)}
     extents = extents_of(plan, facts, inputs[-3], of_keys=of_keys)
     return plan.tiles(body, [*outputs], *inputs, extents, **sizes, **keywords)
 
 
+def _band(facts: AttentionFacts, heads: int) -> int:
+    """How many heads take their blocks in step. Causal ones differ, and the longest start first."""
+    if not facts.causal:
+        return 1
+    every, shared = kp.static((facts.batch * heads, facts.batch * facts.key_heads))
+    nbytes = 2 * shared * kp.static(facts.key_length * (facts.head_size + facts.value_size))
+    return kp.dynamic(kp.ceil_div(every, kp.ceil_div(nbytes, _CACHED_BYTES)))
+
+
 def _locate(
-    group: kp.Group, facts: AttentionFacts, others: Sequence[kp.Input | None], *, of_keys: bool
+    group: kp.Group,
+    facts: AttentionFacts,
+    others: Sequence[kp.Input | None],
+    band: int,
+    *,
+    of_keys: bool,
 ) -> tuple[Head, kp.Value]:
     """A group's head, and the number of its block. Those with the most work come first."""
     mask, offsets, key, extents = others
-    block, head = group.ids if facts.causal else group.ids[::-1]
-    batch, number = divmod(head, facts.key_heads if of_keys else facts.heads)
+    heads = facts.key_heads if of_keys else facts.heads
+    every = facts.batch * heads
+    blocks = group.count // every
+    first, rest = divmod(group.id, blocks * band)
+    block, head = divmod(rest, kp.clip(every - first * band, 1, band))
+    block, head = kp.minimum(block, blocks - 1), kp.minimum(first * band + head, every - 1)
+    batch, number = divmod(head, heads)
     if of_keys:
         number *= facts.sharing
     else:
-        block = group.count // (facts.batch * facts.heads) - 1 - block
+        block = blocks - 1 - block
     offset = None if offsets is None else offset_of(offsets, batch, facts)
     return Head(facts, batch, number, mask, offset, salt_for(key, facts), extents), block
 
 
 def _forward(
-    group: kp.Group, sources: list[kp.Input], *tensors: Any, facts: AttentionFacts, block: Block
+    group: kp.Group,
+    sources: list[kp.Input],
+    *tensors: Any,
+    facts: AttentionFacts,
+    block: Block,
+    band: int,
 ) -> None:
-    head, number = _locate(group, facts, tensors[:4], of_keys=False)
+    head, number = _locate(group, facts, tensors[:4], band, of_keys=False)
     result, *statistics = tensors[4:]
     outputs = [result.reshape(four_axes(result.shape, facts)), *statistics]
     tile_attention.attend(head, block, number * block.own, sources, outputs)
@@ -117,7 +154,7 @@ def attend(
         inputs = viewed(facts, *sources), *others
         return _launch(onto, _forward, plan.call.outputs, *inputs, facts=facts, block=block)
 
-    return _launch_best(plan, facts, sources, FORWARD, launch)
+    return _launch_best(plan, facts, sources, (FORWARD, WIDE_FORWARD), launch)
 
 
 def _statistic(
@@ -143,10 +180,11 @@ def _backward(
     *tensors: Any,
     facts: AttentionFacts,
     block: Block,
+    band: int,
     wanted: str,
 ) -> None:
     """Writes the gradients that `wanted` names: "q", or one or both of "kv"."""
-    head, number = _locate(group, facts, tensors[:4], of_keys=wanted != "q")
+    head, number = _locate(group, facts, tensors[:4], band, of_keys=wanted != "q")
     outputs = [x.reshape(four_axes(x.shape, facts)) for x in tensors[4:]]
     if len(sources) == 3:
         # What is not wanted only needs something in its place.
@@ -186,4 +224,4 @@ def gradients(
             results[parts] = _launch(onto, _backward, results[parts], *inputs, **form)
         return results
 
-    return _launch_best(plan, facts, sources, BACKWARD, launch)
+    return _launch_best(plan, facts, sources, (BACKWARD, WIDE_BACKWARD), launch)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernelry as kr
+import kernelry_portable as kp
 from kernelry_fused.rewrites.heads import attend
 from kernelry_fused.rewrites.patterns import attributes, is_float, number, operands
 
@@ -116,10 +117,14 @@ def _simplified(mask: Any, length: int, keys: int) -> tuple[kr.Tensor | None, di
 
 
 def _is_faster(inputs: list[Any], attrs: dict[str, Any]) -> bool:
-    """Not where the backend has a product of its own, such as on matrix cores, but not this."""
+    """Not where the backend has a product of its own, unless attention has its matrix cores too."""
     kind = kr.explain("kernelry.Attention", inputs, attrs).kind
     if kind != "portable":
         return kind == "native"
+    backend, dtype = kr.find_backend(kr.get_backend()), inputs[0].dtype
+    offered = backend.dialect.fragments if isinstance(backend, kp.ShaderBackend) else ()
+    if dtype.itemsize == 2 and any(each.dtype == kr.dtypes.dtype_name(dtype) for each in offered):
+        return True
     return kr.explain("BatchMatMul", inputs[:2], {"transpose_b": True}).kind != "native"
 
 

@@ -35,7 +35,9 @@ class Lowering:
         self._elements, self._scratch = Elements(groups), Scratch()
         self._staging = plan_staging(survey, layout, shared_bytes)
         self._operands = Operands(survey, layout, self._staging, self._elements, self._scratch)
-        self._products = Products(survey, layout, self._elements, self._operands, self._scratch)
+        self._products = Products(
+            survey, layout, self._elements, self._operands, self._scratch, self._staging.residents
+        )
         self._variables: dict[Node, Held] = {}
         self._late: list[Node] = []
 

@@ -30,12 +30,16 @@ class Products:
         elements: Elements,
         operands: Operands,
         scratch: Scratch,
+        residents: int,
     ) -> None:
         self._survey, self._layout = survey, layout
         self._elements, self._operands = elements, operands
-        fragments = layout.fragments
-        self._wide = WideCores(layout, fragments) if fragments and fragments.widest else None
-        self._cores = None if self._wide else fragments and MatrixCores(layout, fragments, scratch)
+        self._wide: WideCores | None = None
+        self._cores: MatrixCores | None = None
+        if layout.fragments and layout.is_wide:
+            self._wide = WideCores(layout, layout.fragments, residents)
+        elif layout.fragments:
+            self._cores = MatrixCores(layout, layout.fragments, scratch)
         self._accumulators = _accumulators(survey, layout)
         self._held: dict[Factor, Blocks] = {}
         self._sums: dict[Node, Blocks] = {}

@@ -21,6 +21,8 @@ _MOST_STAGES = 4
 _HALF_A_UNIT, _THREADS_OF_HALF = 112 << 10, 128
 # The registers that a thread can spare for operands that a loop does not change.
 _MOST_HELD_WORDS = 64
+# A compute unit's registers, and those that a thread needs beside the sums of wide instructions.
+_REGISTERS, _BESIDE_SUMS, _MOST_RESIDENTS = 1 << 16, 40, 4
 
 
 class Factor(NamedTuple):
@@ -40,6 +42,7 @@ class Staging:
         streamed: For a loop, those that are fetched ahead of the trip that needs them.
         stages: How many trips' worth of those there is room for.
         scratch_bytes: The room that is left.
+        residents: How many groups should fit on a compute unit at once.
     """
 
     kept: set[Factor] = field(default_factory=set)
@@ -47,6 +50,7 @@ class Staging:
     stages: int = 2
     scratch_bytes: int = 0
     held: set[Factor] = field(default_factory=set)
+    residents: int = 1
 
 
 def factor_of(product: Node, side: int, layout: Layout) -> tuple[Factor, bool]:
@@ -113,24 +117,35 @@ def plan_staging(survey: Survey, layout: Layout, shared_bytes: int) -> Staging:
 
     kept -= flowing
     holdable = _holdable(kept, survey, layout)
-    for most, stages, holds in _choices(layout, room):
+    for most, stages, holds in _choices(survey, layout, room):
         held = holdable if holds else set()
         left = most - nbytes(kept - held) - stages * nbytes(flowing)
         if left >= scratch(kept | flowing):
             loops = {loop: [*each] for loop, each in streamed.items()}
-            return Staging(kept - held, loops, stages, left, held)
+            residents = _residents(survey, layout, shared_bytes // (shared_bytes - left))
+            return Staging(kept - held, loops, stages, left, held, residents)
     if room - nbytes(kept) >= scratch(kept):
         return Staging(kept, scratch_bytes=room - nbytes(kept))
     return Staging(scratch_bytes=room)
 
 
-def _choices(layout: Layout, room: int) -> Iterable[tuple[int, int, bool]]:
+def _choices(survey: Survey, layout: Layout, room: int) -> Iterable[tuple[int, int, bool]]:
     """Return the bytes to use, the stages, and whether to hold operands; the quickest first."""
     if "matrix_copy" not in current().natives or layout.fragments is None:
         return itertools.product([room], (2, 1), (False, True)[: 2 - layout.is_wide])
+    if layout.is_wide and len(survey.products) > 1:
+        # Such a trip is long enough for the next one's operands, and more groups fill its gaps.
+        return [(room, 2, False)]
     # Larger groups have the registers of a compute unit to themselves anyway.
     rooms = [min(room, _HALF_A_UNIT), room] if layout.threads <= _THREADS_OF_HALF else [room]
     return itertools.product(rooms, range(_MOST_STAGES, 1, -1), [False])
+
+
+def _residents(survey: Survey, layout: Layout, most: int) -> int:
+    """Return for how many groups at once the compiler should save registers."""
+    sums = sum(math.prod(each.shape) for each in survey.products)
+    fitting = _REGISTERS // (sums + _BESIDE_SUMS * layout.threads)
+    return max(min(fitting, most, _MOST_RESIDENTS), 1) if len(survey.products) > 1 else 1
 
 
 def _holdable(kept: set[Factor], survey: Survey, layout: Layout) -> set[Factor]:

@@ -46,8 +46,8 @@ class Running(Held):
 class WideCores:
     """Traces the wide instructions of one layout."""
 
-    def __init__(self, layout: Layout, fragments: Fragments) -> None:
-        self._layout, self._fragments = layout, fragments
+    def __init__(self, layout: Layout, fragments: Fragments, residents: int) -> None:
+        self._layout, self._fragments, self._residents = layout, fragments, residents
         self._elements = sums_of(layout.elements)
         self._running: list[Running] = []
         self._started = 0
@@ -59,7 +59,7 @@ class WideCores:
         rows = dict.fromkeys(strip.row for strip in strips)
         firsts = {(i, along): self._first(a, b, i, along) for i in rows for along in steps}
         kind, order = ("wide", _ORDERS[a.axis]) if isinstance(a, Panel) else ("held", "rows")
-        self._emit("matrix_begin")
+        self._emit("matrix_begin", residents=self._residents)
         for along in steps:
             for i, j, width, sums in strips:
                 operands = firsts[i, along], self._describe("matrix_load_b", b, along, j)
@@ -111,9 +111,9 @@ class WideCores:
 
     def _finish(self, strips: list[_Strip], later: int) -> Held:
         held: Held = {}
-        for *corner, width, sums in strips:
+        for row, column, width, sums in strips:
             self._emit("matrix_finish", sums, later, width=width)
-            for number, at in enumerate(self._offsets(*corner, width)):
+            for number, at in enumerate(self._offsets(row, column, width)):
                 held[at] = self._emit("matrix_element", sums, number)
                 held[at].dtype = FLOAT32
         return held
