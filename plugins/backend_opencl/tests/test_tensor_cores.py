@@ -105,19 +105,21 @@ def test_tensor_cores_take_any_size_in_all_transposes(opencl, dtype, transposes)
         assert error < 1e-3
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("transposes", TRANSPOSES)
-def test_every_variant_passes_its_self_check(opencl, transposes):
+def test_every_variant_passes_its_self_check(opencl, transposes, dtype):
     backend = opencl()
     on_hopper(backend)
-    problem = schedule.Problem(kr.float16, 1, 512, 512, 512, *transposes, False, False)
+    problem = schedule.Problem(getattr(kr, dtype), 1, 512, 512, 512, *transposes, False, False)
     for number, variant in enumerate(programs.variants_for(backend)):
         splits = 1 + (number + transposes[0]) % 2
         assert schedule.checked_program(backend, variant, problem, splits).binary
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("number", range(5))
 @pytest.mark.parametrize("sizes", [(3, 8448, 200, 512), (2, 333, 72, 136)])
-def test_every_variant_takes_batches_and_tails(opencl, monkeypatch, number, sizes):
+def test_every_variant_takes_batches_and_tails(opencl, monkeypatch, number, sizes, dtype):
     backend = opencl()
     on_hopper(backend)
     variants = programs.variants_for(backend)
@@ -125,7 +127,7 @@ def test_every_variant_takes_batches_and_tails(opencl, monkeypatch, number, size
     batch, rows, inner, columns = sizes
     random = np.random.default_rng(0)
     shapes = (batch, rows, inner), (batch, inner, columns), (columns,), (batch, rows, columns)
-    a, b, bias, residual = (random.integers(-2, 3, shape).astype(np.float16) for shape in shapes)
+    a, b, bias, residual = (random.integers(-2, 3, n).astype(getattr(kr, dtype)) for n in shapes)
 
     @kr.jit
     def layer(a, b, bias, residual):

@@ -71,12 +71,13 @@ class OpenCLProgram(kp.Program):
             return cls(backend, shader)
         # A Mac runs both arm64 and x86-64 processes, whose binaries differ.
         compiler = (platform.machine(), backend.driver_version, backend.build_options)
-        key = repr((compiler, shader.options, shader.source))
+        is_twice = FIRST_BUILD in shader.source
+        key = repr((compiler, shader.options, shader.source)) + "retargeted" * is_twice
         if binary := _binaries.load(key):
             with contextlib.suppress(kr.BackendError):
                 return cls(backend, shader, binary)
         program = cls.in_turn(backend, shader)
-        if FIRST_BUILD in shader.source:
+        if is_twice:
             binary = retargeted(program.binary)
             program = cls.in_turn(backend, shader, binary)
             _binaries.store(key, binary)

@@ -9,7 +9,8 @@ import functools
 import kernelry_portable as kp
 from kernelry_opencl.fragments import ELEMENTS, LANES
 
-_KINDS = {"float16": "f16", "bfloat16": "bf16"}
+#: The dtypes that `wgmma` takes here, with their names in PTX.
+KINDS = {"float16": "f16", "bfloat16": "bf16"}
 _WIDTHS = (16, 32, 64, 128, 256)
 
 # All numbers count 16 bytes. The mode of the swizzle follows from the length of the lines.
@@ -73,7 +74,7 @@ def _templates() -> dict[str, str]:
         templates[f"matrix_sums.wide.{width}"] = _declared("float", width // 2, "f")
         wait = _hopper("wgmma.wait_group.sync.aligned {1}", _tied("{0}", width // 2))
         templates[f"matrix_finish.wide.{width}"] = wait
-        for dtype, kind in _KINDS.items():
+        for dtype, kind in KINDS.items():
             for form in "wide", "held":
                 key = f"matrix_multiply.{form}.{dtype}.{width}"
                 templates[key] = _multiply(kind, width, is_held=form == "held")
@@ -85,7 +86,7 @@ def with_warpgroups(dialect: kp.Dialect) -> kp.Dialect:
     lanes = (*LANES, (16, 0), (32, 0))
     wide = [
         kp.Fragments(dtype, 64, 16, 16, 128, lanes, ELEMENTS, 224 << 10, widest=_WIDTHS[-1])
-        for dtype in _KINDS
+        for dtype in KINDS
     ]
     return dialect.extended(
         "opencl",

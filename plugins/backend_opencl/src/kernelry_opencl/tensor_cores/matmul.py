@@ -15,6 +15,7 @@ from kernelry_opencl.tensor_cores.schedule import (
     schedule,
     schedule_with_tail,
 )
+from kernelry_opencl.warpgroups import KINDS
 
 if TYPE_CHECKING:
     from kernelry_opencl.backend import OpenCLBackend
@@ -50,8 +51,8 @@ def tensor_core_product(call: kr.KernelCall) -> kp.Launches:
     backend, dtype = call.backend, call.output.dtype
     if dtype == kr.float32 and not backend.tf32:
         raise kr.Declined("tensor cores take float32 only with the option tf32=True")
-    if dtype != kr.float16 or not variants_for(backend):
-        raise kr.Declined("wgmma takes float16 on Hopper; tiles reach other tensor cores")
+    if kr.dtypes.dtype_name(dtype) not in KINDS or not variants_for(backend):
+        raise kr.Declined("wgmma takes 16-bit floats on Hopper; tiles reach other tensor cores")
     if call.varying:
         raise kr.Declined("its program depends on the sizes")
     problem = _problem(call)

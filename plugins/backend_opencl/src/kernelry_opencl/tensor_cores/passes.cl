@@ -1,4 +1,4 @@
-// The passes around a tensor-core product.
+// The passes around a tensor-core product. KIND is the name of its dtype in PTX.
 
 typedef ushort bits;
 
@@ -17,5 +17,7 @@ __kernel void add_up(__global const float *partials, __global bits *result, int 
     float total = 0;
     _Pragma("unroll 4") for (int split = 0; split < splits; split++)
         total += partials[(size_t)split * count + place];
-    vstore_half(total, place, (__global half *)result);
+    bits rounded;
+    asm("cvt.rn." KIND ".f32 %0, %1;" : "=h"(rounded) : "f"(total));
+    result[place] = rounded;
 }

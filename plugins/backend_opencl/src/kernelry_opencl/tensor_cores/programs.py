@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_opencl.tensor_cores.tails import Tail
+from kernelry_opencl.warpgroups import KINDS
 
 if TYPE_CHECKING:
     from kernelry_opencl.backend import OpenCLBackend
@@ -75,13 +76,14 @@ def product_shader(variant: Variant, layout: Layout, tail: Tail | None = None) -
         "STAGES": variant.stages,
         "IN_FLIGHT": variant.in_flight,
         "TAKE_TURNS": int(variant.take_turns),
+        "KIND": _kind(layout.dtype),
         "ELEMENT_BYTES": layout.dtype.itemsize,
         "A_INNER_MAJOR": int(layout.a_inner_major),
         "B_INNER_MAJOR": int(layout.b_inner_major),
         "HALF_RESULT": int(layout.half_result),
     }
     definitions |= _wgmma_statements(variant.columns, layout)
-    result = kp.Binding("result", kr.float16 if layout.half_result else kr.float32, True)
+    result = kp.Binding("result", layout.dtype if layout.half_result else kr.float32, True)
     return kp.Shader(
         (tail.source if tail else "") + _source(definitions, "tiles.cl", f"{variant.method}.cl"),
         (
@@ -94,6 +96,7 @@ def product_shader(variant: Variant, layout: Layout, tail: Tail | None = None) -
         (variant.threads, 1, 1),
         name=f"BatchMatMul ({variant.method} {variant.rows}x{variant.columns})"
         + (f"+{tail.name}" if tail else ""),
+        packed=True,
     )
 
 
@@ -107,13 +110,14 @@ def build_product(
 def pass_shader(entry: str, dtype: kr.DType) -> kp.Shader:
     """The shader "pad" or "add_up"."""
     shader = kp.Shader(
-        _source({}, "passes.cl"),
+        _source({"KIND": _kind(dtype)}, "passes.cl"),
         (
             kp.Binding("source", dtype if entry == "pad" else kr.float32),
             kp.Binding("target", dtype, True),
         ),
         _integers("length pitch count" if entry == "pad" else "splits count"),
         (PASS_THREADS, 1, 1),
+        packed=True,
     )
     return dataclasses.replace(shader, entry=entry, name=f"BatchMatMul ({entry})")
 
@@ -124,7 +128,7 @@ def _wgmma_statements(columns: int, layout: Layout) -> dict[str, str]:
     sums = ", ".join(f'"+f"((sums)[{index}])' for index in range(count))
     transposes = f"{int(not layout.a_inner_major)}, {int(not layout.b_inner_major)}"
     multiply = (
-        f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 "
+        f'wgmma.mma_async.sync.aligned.m64n{columns}k16.f32." KIND "." KIND " '
         f"{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, {transposes};"
     )
     finish = "wgmma.wait_group.sync.aligned 0;"
@@ -132,6 +136,10 @@ def _wgmma_statements(columns: int, layout: Layout) -> dict[str, str]:
         "MULTIPLY(sums, x, y)": f'asm volatile("//HOPPER {multiply}" : {sums} : "l"(x), "l"(y))',
         "FINISH(sums)": f'asm volatile("//HOPPER {finish}" : {sums} :: "memory")',
     }
+
+
+def _kind(dtype: kr.DType) -> str:
+    return f'"{KINDS[kr.dtypes.dtype_name(dtype)]}"'
 
 
 def _source(definitions: dict[str, object], *files: str) -> str:

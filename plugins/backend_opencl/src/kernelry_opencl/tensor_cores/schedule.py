@@ -137,7 +137,7 @@ def checked_program(
         )
         launches = schedule(backend, program(), sample, variant, min(splits, 2))
         random, metas = np.random.default_rng(0), sample.metas
-        # Small integers, whose products and sums float16 holds exactly.
+        # Small integers, whose products and sums either dtype holds exactly.
         a, b = (random.integers(-1, 2, meta.shape).astype(np.float32) for meta in metas[:2])
         expected = (a.mT if problem.transpose_a else a) @ (b.mT if problem.transpose_b else b)
         operands = [each.astype(problem.dtype) for each in (a, b)]

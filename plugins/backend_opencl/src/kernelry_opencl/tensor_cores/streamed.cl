@@ -1,4 +1,4 @@
-// A float16 product on Hopper in groups that stay on their multiprocessors, tile after tile. Two
+// A 16-bit product on Hopper in groups that stay on their multiprocessors, tile after tile. Two
 // warps feed a ring of stages through the copy engine (TMA), and two warpgroups multiply.
 //
 // Also defined before this text: MULTIPLY and FINISH, as for wgmma.cl, and TAKE_TURNS. If that is 0,
@@ -53,7 +53,7 @@ inline void make_map(
     if (get_local_id(0) % 32 == 0) {
         SET_FIELD("global_address.shared::cta.b1024.b64", "%1", "l"(source));
         SET_FIELD("rank.shared::cta.b1024.b32", "%1", "n"(2));
-        SET_FIELD("elemtype.shared::cta.b1024.b32", "%1", "n"(6));  // float16
+        SET_FIELD("elemtype.shared::cta.b1024.b32", "%1", "n"(6));  // float16, for any 16 bits
         SET_FIELD("swizzle_mode.shared::cta.b1024.b32", "%1", "n"(3));  // 128 bytes
         SET_FIELD("global_stride.shared::cta.b1024.b64", "0, %1", "l"((ulong)pitch * 2));
         SET_FIELD("global_stride.shared::cta.b1024.b64", "1, %1", "l"((ulong)pitch * lines * 2));

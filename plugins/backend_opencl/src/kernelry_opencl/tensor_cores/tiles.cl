@@ -1,6 +1,6 @@
 // What the tensor-core products share: copying tiles in, and writing results out.
 //
-// Defined before this text: TILE_ROWS, TILE_COLUMNS, THREADS, STAGES, ELEMENT_BYTES,
+// Defined before this text: TILE_ROWS, TILE_COLUMNS, THREADS, STAGES, KIND, ELEMENT_BYTES,
 // A_INNER_MAJOR and B_INNER_MAJOR (whether the inner dimension is the contiguous one), and
 // HALF_RESULT. With a tail from kr.jit, also the function `tail`, TAIL_PARAMETERS and
 // TAIL_ARGUMENTS for its buffers, and WHOLE_TILES if no tile reaches past the result.
@@ -35,11 +35,11 @@
 inline uint pack(float low, float high)
 {
     uint both;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    asm("cvt.rn." KIND "x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
     return both;
 }
 
-// A float16 result leaves in runs of RUN_WORDS words, each at the element `place`.
+// A 16-bit result leaves in runs of RUN_WORDS words, each at the element `place`.
 #ifdef TAIL_PARAMETERS
 #define RESULTS TAIL_PARAMETERS
 #define RUN_WORDS 2
@@ -49,7 +49,8 @@ inline uint pack(float low, float high)
 inline float unpack(uint both, int high)
 {
     float x, y;
-    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }" : "=f"(x), "=f"(y) : "r"(both));
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32." KIND " %0, a; cvt.f32." KIND " %1, b; }"
+        : "=f"(x), "=f"(y) : "r"(both));
     return high ? y : x;
 }
 #else

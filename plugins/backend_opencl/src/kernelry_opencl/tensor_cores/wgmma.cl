@@ -1,4 +1,4 @@
-// A float16 product on Hopper: each warpgroup of 128 threads multiplies 64 rows of the tile.
+// A product of 16-bit floats on Hopper: each warpgroup of 128 threads multiplies 64 rows of the tile.
 //
 // Also defined before this text: IN_FLIGHT, how many steps' products may still run when the next
 // step starts, and MULTIPLY and FINISH, whose operand lists depend on TILE_COLUMNS.
