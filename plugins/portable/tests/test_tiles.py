@@ -370,6 +370,28 @@ def test_a_probe_finds_the_layout_and_queries_stay_in_registers_where_room_is_sh
     check_attention(tiles, np.float16, 41, 16, 16, 1e-3)
 
 
+def overlapping(group, x, y):
+    """First needs a product inside a branch, and gives a variable one in a loop that may end."""
+    rows, columns = kp.rows(64), kp.columns(16)
+    tile, square = x[rows, columns], x[kp.rows(16), columns]
+    first, total = kp.dot(tile, square, x.dtype), kp.var(kp.full((64, 16), 0.0))
+    with kp.when(group.id == 1):
+        total.set(-first)
+    second = kp.dot(first, kp.transpose(square), x.dtype)
+    for trip in kp.range(3):
+        total += kp.dot(tile, square, x.dtype)
+        kp.break_if(trip == group.id)
+    y[group.id, rows, columns] = total + second
+
+
+@on("hopper")
+def test_wide_instructions_are_awaited_across_branches_and_loops(tiles):
+    (x,) = whole_numbers((64, 16), dtype=np.float16)
+    (y,) = tiles(overlapping, [((2, 64, 16), np.float32)], x, groups=2)
+    first = x.astype(float) @ x[:16]
+    np.testing.assert_array_equal(y, [first + first @ x[:16].T] * 2)
+
+
 @on("upright")
 def test_matrix_instructions_take_computed_tiles_on_either_side(tiles):
     check_gram(tiles, np.float16, 16)
@@ -394,6 +416,7 @@ def test_the_product_uses_fragments_only_if_they_pass_their_check(with_dialect, 
     [
         ({"dtype": "int8"}, "the dtype of fragments"),
         ({"rows": 24}, "powers of two"),
+        ({"widest": 64}, "wide fragments have a known layout"),
         ({"depth": 4}, "at least 16 bytes"),
         ({"lanes": ((0, 2),) * 5, "elements": ((0, 1), (8, 0), (0, 8))}, "each sum once"),
     ],
