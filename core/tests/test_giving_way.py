@@ -13,6 +13,7 @@ import kernelry_fused as kf
 import kernelry_graph as kg
 import kernelry_portable as kp
 from kernelry.registry import catalogue
+from kernelry.registry.loader import loaded_registry
 from kernelry_conformance import Kit, conform, installed_kit
 
 pytestmark = pytest.mark.usefixtures("fresh")
@@ -104,6 +105,13 @@ def test_every_later_name_can_be_taken_on_every_backend(backend):
     written_out = kr.jit(lambda q: kr.softmax(q @ q.mT / 4) @ q)
     for attend in written_out, lambda q: kf.attention(q, q, q):
         np.testing.assert_allclose(attend(kr.asarray(q)), expected, atol=1e-4)
+
+
+def test_a_reset_leaves_no_name_for_every_later_registration_to_share_out():
+    take("Silu")
+    assert "Silu" in loaded_registry()._shared_names
+    kr.reset()
+    assert not loaded_registry()._shared_names
 
 
 def test_our_code_names_later_kernels_in_full():

@@ -178,8 +178,10 @@ class Tables:
     def _changing(self) -> Iterator[None]:
         with self.lock:
             yield
-            for name in self._shared_names:
+            for name in tuple(self._shared_names):
                 self._share_out(name)
+                if not self._entries(SPECS, name):
+                    self._shared_names.remove(name)
             self.version += 1
             if (added := self._newest_of_each(DTYPES)) or self._dtypes:
                 self._dtypes = added
