@@ -117,6 +117,7 @@ class Abilities:
         if "portability" in self.features:
             threads = min(threads, _METAL_GROUP_SIZE)
         largest = facts["maxMemoryAllocationSize"]
+        units = facts.get("shaderSMCount") or facts.get("activeComputeUnitCount")
         return kp.Limits(
             workgroups=True,
             group_size=threads,
@@ -129,7 +130,7 @@ class Abilities:
             buffer_bytes=min(largest, facts.get("maxBufferSize", largest)) // 256 * 256,
             scalars=_SCALARS,
             loop_budget=adapter.entry.loop_budget,
-            compute_units=adapter.entry.likely_compute_units,
+            compute_units=units or adapter.entry.likely_compute_units,
         ).held_to(groups=(2**31 - 1,) * 3)
 
 

@@ -37,6 +37,8 @@ _PROPERTY_STRUCTURES = {
     "SubgroupSizeControlProperties": "VK_EXT_subgroup_size_control",
     "Maintenance4Properties": "VK_KHR_maintenance4",
     "CooperativeMatrixPropertiesKHR": "VK_KHR_cooperative_matrix",
+    "ShaderSMBuiltinsPropertiesNV": "VK_NV_shader_sm_builtins",
+    "ShaderCoreProperties2AMD": "VK_AMD_shader_core_properties2",
 }
 
 

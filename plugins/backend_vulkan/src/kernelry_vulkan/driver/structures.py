@@ -44,6 +44,8 @@ PhysicalDeviceSubgroupSizeControlProperties 1000225000: int minSubgroupSize maxS
     maxComputeWorkgroupSubgroups requiredSubgroupSizeStages
 PhysicalDeviceMaintenance4Properties 1000413001: long maxBufferSize
 PhysicalDeviceCooperativeMatrixPropertiesKHR 1000506002: int cooperativeMatrixSupportedStages
+PhysicalDeviceShaderSMBuiltinsPropertiesNV 1000154001: int shaderSMCount _
+PhysicalDeviceShaderCoreProperties2AMD 1000227000: int _ activeComputeUnitCount
 CooperativeMatrixPropertiesKHR 1000506001: int MSize NSize KSize AType BType CType ResultType
     saturatingAccumulation scope
 PhysicalDeviceFeatures: int _[39] shaderFloat64 shaderInt64 shaderInt16 _[13]

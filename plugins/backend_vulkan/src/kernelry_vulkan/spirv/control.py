@@ -8,6 +8,8 @@ from kernelry_vulkan.spirv.arithmetic import require
 from kernelry_vulkan.spirv.module import BOOL, Module, Type, Value
 from kernelry_vulkan.spirv.numbers import Space
 
+_DONT_UNROLL = 0x2
+
 
 class Variable(NamedTuple):
     """A thread's own number, which can change."""
@@ -50,7 +52,8 @@ def loop(module: Module, advance: Callable[[], object] = lambda: None) -> Iterat
     header, body, onward, merge = (module.new_id() for _ in range(4))
     module.end("Branch", header)
     module.start(header)
-    module.emit("LoopMerge", merge, onward, 0)
+    # A trip of matrix instructions is long already. NVIDIA's compiler would repeat it eight times.
+    module.emit("LoopMerge", merge, onward, _DONT_UNROLL if module.has_memory_model else 0)
     module.end("Branch", body)
     module.start(body)
     yield merge

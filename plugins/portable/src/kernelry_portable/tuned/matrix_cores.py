@@ -9,7 +9,12 @@ import kernelry as kr
 import kernelry_portable as kp
 from kernelry_portable.kernels.staging import combine_runs
 from kernelry_portable.runtime.rates import UNIT, Rates, full_units
-from kernelry_portable.tuned.planning import LEAST_WORK, rates_for
+from kernelry_portable.tuned.planning import (
+    LEAST_WORK,
+    MOST_RESULTS_A_THREAD,
+    has_many_registers,
+    rates_for,
+)
 
 # How much faster than plain arithmetic the largest tiles are taken to be.
 _GAIN = 6
@@ -17,7 +22,12 @@ _GAIN = 6
 _OVERHEAD = 100
 # A small group that has a compute unit to itself leaves it idle at each barrier.
 _ALONE = 0.75
+# The seconds that a group waits for a trip's operands, and how many groups a unit has waiting.
+_LATENCY, _RESIDENTS = 6e-7, 4
 _LEAST_SIDE = 8
+# By a matrix this large, plain arithmetic keeps up with memory only for fewer rows than these.
+_LARGE_MATRIX, _LEAST_ROWS = 1 << 22, 4
+# How many tiles down the groups go before they move across.
 _BAND = 8
 
 
@@ -25,15 +35,12 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     depth: int
-    threads: int | None = None
 
 
 TILES = (
-    Tile(128, 128, 32),
-    Tile(128, 128, 64),
-    Tile(128, 256, 32),
-    Tile(128, 64, 32),
-    Tile(64, 64, 32),
+    *(Tile(128, 128, 64), Tile(128, 128, 32), Tile(128, 256, 32)),
+    *(Tile(128, 64, 64), Tile(64, 128, 64), Tile(64, 64, 64), Tile(64, 64, 32)),
+    *(Tile(32, 128, 64), Tile(128, 32, 64), Tile(16, 64, 128), Tile(64, 16, 128)),
 )
 SOFTWARE_TILE = Tile(32, 32, 16)
 
@@ -87,9 +94,11 @@ def _product(
     result.put(part * result.strides[0] + within, total, where=is_inside)
 
 
-def suits_tiles(batch: int, *sides: int) -> bool:
+def suits_tiles(batch: int, rows: int, inner: int, columns: int) -> bool:
     """Whether a product is large enough. A thin one is bound by memory, and has its own kernel."""
-    return min(sides) >= _LEAST_SIDE and batch * math.prod(sides) >= LEAST_WORK
+    least_rows = _LEAST_ROWS if inner * columns >= _LARGE_MATRIX else _LEAST_SIDE
+    is_thin = rows < least_rows or min(inner, columns) < _LEAST_SIDE
+    return not is_thin and batch * rows * inner * columns >= LEAST_WORK
 
 
 def plan_in_tiles(
@@ -108,9 +117,14 @@ def plan_in_tiles(
     rates = rates_for(plan)
     estimate = functools.partial(_estimate, plain, rates, full_units(rates, plan.limits))
     counts = kp.split_counts(inner, least_part=256)
+
+    def fits(tile: Tile) -> bool:
+        line_bytes = tile.depth * dtype.itemsize + 16
+        return (tile.rows + tile.columns) * line_bytes <= plan.limits.shared_bytes
+
     choices = [
         min(((tile, count) for count in counts), key=estimate)
-        for tile in (TILES if has_cores else [SOFTWARE_TILE])
+        for tile in (filter(fits, TILES) if has_cores else [SOFTWARE_TILE])
     ]
 
     def launch(onto: kp.Plan, choice: tuple[Tile, int]) -> kp.Array:
@@ -124,7 +138,7 @@ def plan_in_tiles(
             kr.Meta(shape, dtype if parts == 1 else kr.float32),
             *(_aligned(onto, each) for each in operands),
             groups=kp.dynamic((parts, batch, *tiles)),
-            threads=tile.threads,
+            threads=_threads(plan, tile),
             loads=loads,
             place=place,
             tile=tile,
@@ -135,6 +149,12 @@ def plan_in_tiles(
 
     key = "tiles", plan.call.kernel, dtype.name, plain, dict(plan.call.attrs)
     return launch(plan, plan.rank(key, choices, launch, estimate)[0])
+
+
+def _threads(plan: kp.Plan, tile: Tile) -> int | None:
+    """More threads than a tile would get, where each has few registers."""
+    needed = tile.rows * tile.columns // MOST_RESULTS_A_THREAD
+    return needed if needed > 128 and not has_many_registers(plan) else None
 
 
 def _aligned(plan: kp.Plan, x: kp.Array) -> kp.Array:
@@ -152,10 +172,16 @@ def _padded(i: kp.Value, x: kp.Input, *, out: kr.Meta) -> kp.Value:
 def _estimate(sizes: Sequence[int], rates: Rates, units: int, choice: tuple[Tile, int]) -> float:
     (batch, rows, inner, columns), (tile, splits) = sizes, choice
     groups = batch * splits * math.ceil(rows / tile.rows) * math.ceil(columns / tile.columns)
-    # A smaller tile loads more for each product.
-    speed = _GAIN * min(1.0, tile.rows * tile.columns / 128**2) ** 0.4
+    trips = math.ceil(inner / splits / tile.depth)
+    # A smaller tile loads more for each product, and a shallower one meets more barriers.
+    loads = max(1.0, 64 / tile.rows + 64 / tile.columns)
+    speed = _GAIN / (0.4 + 0.6 * loads) * (1.0 if tile.depth > 32 else 0.92)
     if groups <= units and tile.rows * tile.columns <= 128**2:
         speed *= _ALONE
-    products = math.ceil(groups / units) * tile.rows * tile.columns * (inner / splits + _OVERHEAD)
+    products = tile.rows * tile.columns * (trips * tile.depth + _OVERHEAD)
+    computing = math.ceil(groups / units) * products * units / (rates.products * speed)
+    waiting = math.ceil(groups / units / _RESIDENTS) * trips * _LATENCY
+    reading = 2 * batch * (rows + columns) * inner / rates.bytes
     adding = kp.split_seconds(batch * rows * columns, splits, rates.bytes / UNIT.bytes)
-    return float(products * units / (rates.products * speed) + adding)
+    # These overlap, though not wholly.
+    return float(sum(each**4 for each in (computing, waiting, reading)) ** 0.25 + adding)

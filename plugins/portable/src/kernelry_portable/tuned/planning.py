@@ -217,20 +217,22 @@ def rates_for(plan: kp.Plan) -> Rates:
     return times(UNIT, plan.limits.compute_units)
 
 
+def has_many_registers(plan: kp.Plan) -> bool:
+    """Whether a thread can hold more than `MOST_RESULTS_A_THREAD`."""
+    return not isinstance(plan.backend, kp.ShaderBackend) or "NVIDIA" in plan.backend.device_name
+
+
 def _tiles(plan: kp.Plan, product: Product) -> list[Tile]:
     """The tiles that fit the device's groups, shared memory and registers."""
     backend, limits = plan.backend, plan.limits
     words = 2 if product.output.dtype == kr.float64 else 1
-    has_many_registers = words == 1 and (
-        not isinstance(backend, kp.ShaderBackend) or "NVIDIA" in backend.device_name
-    )
     return [
         tile
         for tile in ([SOFTWARE_TILE] if backend and backend.emulated else TILES)
         if tile.threads <= limits.group_size
         and words * tile.shared_bytes(product) <= limits.shared_bytes
         and (
-            has_many_registers
+            (words == 1 and has_many_registers(plan))
             or tile is SOFTWARE_TILE
             or words * tile.thread_rows * tile.thread_columns <= MOST_RESULTS_A_THREAD
         )

@@ -132,7 +132,8 @@ def plan_staging(survey: Survey, layout: Layout, shared_bytes: int) -> Staging:
 def _choices(survey: Survey, layout: Layout, room: int) -> Iterable[tuple[int, int, bool]]:
     """Return the bytes to use, the stages, and whether to hold operands; the quickest first."""
     if "matrix_copy" not in current().natives or layout.fragments is None:
-        return itertools.product([room], (2, 1), (False, True)[: 2 - layout.is_wide])
+        holding = [False] if layout.is_wide else [False, True]
+        return [(room, stages, holds) for holds in holding for stages in (2, 1)]
     if layout.is_wide and len(survey.products) > 1:
         # Such a trip is long enough for the next one's operands, and more groups fill its gaps.
         return [(room, 2, False)]
