@@ -122,7 +122,7 @@ def plan_staging(survey: Survey, layout: Layout, shared_bytes: int) -> Staging:
         left = most - nbytes(kept - held) - stages * nbytes(flowing)
         if left >= scratch(kept | flowing):
             loops = {loop: [*each] for loop, each in streamed.items()}
-            residents = _residents(survey, layout, shared_bytes // (shared_bytes - left))
+            residents = _residents(survey, layout, shared_bytes // max(shared_bytes - left, 1))
             return Staging(kept - held, loops, stages, left, held, residents)
     if room - nbytes(kept) >= scratch(kept):
         return Staging(kept, scratch_bytes=room - nbytes(kept))
