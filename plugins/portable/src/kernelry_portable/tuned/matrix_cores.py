@@ -26,7 +26,7 @@ _ALONE = 0.75
 _LATENCY, _RESIDENTS = 6e-7, 4
 _LEAST_SIDE = 8
 # By a matrix this large, plain arithmetic keeps up with memory only for fewer rows than these.
-_LARGE_MATRIX, _LEAST_ROWS = 1 << 22, 4
+_LARGE_MATRIX, _LEAST_ROWS = 1 << 22, 3
 # How many tiles down the groups go before they move across.
 _BAND = 8
 
@@ -110,7 +110,7 @@ def plan_in_tiles(
 ) -> kp.Array:
     """Launch `batch` products of [rows, inner] by [inner, columns], which are the `sizes`."""
     batch, rows, inner, columns = plain = kp.static(tuple(sizes))
-    if not suits_tiles(*plain):
+    if not suits_tiles(batch, max(rows, _LEAST_ROWS), inner, columns):
         raise kr.Declined("the matrices are too small or too thin for tiles")
     dtype, backend = operands[0].dtype, plan.backend
     has_cores = plan.has_matrix_cores(dtype) and not (backend and backend.emulated)
