@@ -128,8 +128,20 @@ def test_memory_that_the_driver_refuses_is_an_error_that_leaves_the_device_worki
 
 
 # The validation layers cannot see what a shader reaches through an address, so this must.
+def test_a_device_that_was_waited_for_gets_work_soon_and_then_in_larger_batches(start):
+    device = start()
+    launch, buffers = adding(device, 1), [filled(device, 0) for _ in range(2)]
+    device.synchronize()
+    calls = spy(device, "CmdDispatch", "QueueSubmit")
+    for _ in range(190):
+        launch(*buffers)
+    batches = "".join(name[0] for name in calls).split("Q")
+    assert [*map(len, batches)] == [4, 8, 16, 32, 64, 64, 2]
+
+
 @pytest.mark.parametrize("is_recorded", [False, True])
-def test_barriers_lie_between_dependent_launches_and_nowhere_else(start, is_recorded):
+def test_barriers_lie_between_dependent_launches_and_nowhere_else(start, is_recorded, monkeypatch):
+    monkeypatch.setattr("kernelry_vulkan.queue._FIRST_BATCH_COMMANDS", 64)
     device, random = start(), np.random.default_rng(0)
     launch, buffers = adding(device, 1), [filled(device, 100 * k) for k in range(12)]
     pairs = [random.choice(12, 2, replace=False).tolist() for _ in range(60)]

@@ -13,8 +13,9 @@ from kernelry_vulkan.driver.functions import DeviceLostError, one
 from kernelry_vulkan.driver.structures import new
 from kernelry_vulkan.memory import FOR_ARGUMENTS, Block
 
-# Enough to spread the cost of a submission, and few enough that the device soon has work.
-_BATCH_COMMANDS = 64
+# Enough to spread the cost of a submission. After a wait the device has nothing to do, so batches
+# then start small, and each is twice the last.
+_BATCH_COMMANDS, _FIRST_BATCH_COMMANDS = 64, 4
 _BATCH_BYTES = 32 << 10
 # How far the host may run ahead of the device.
 _BATCHES = 32
@@ -64,6 +65,7 @@ class Queue:
         self._running: collections.deque[Batch] = collections.deque()
         self._retired: collections.deque[tuple[int, Callable[[], object]]] = collections.deque()
         self._begun = self._finished = 0
+        self._most_commands = _FIRST_BATCH_COMMANDS
         self._is_lost = False
         is_discrete = device.adapter.entry.kind is kp.DeviceKind.DISCRETE
         self._nap = 0 if is_discrete else _NAP_NANOSECONDS
@@ -87,7 +89,7 @@ class Queue:
     def count(self, batch: Batch, commands: int = 1) -> None:
         """Note that commands were added, and submit the batch if it is full."""
         batch.count += commands
-        if batch.count >= _BATCH_COMMANDS or batch.cursor - batch.start >= _BATCH_BYTES:
+        if batch.count >= self._most_commands or batch.cursor - batch.start >= _BATCH_BYTES:
             self.submit()
 
     def stamp(self, batch: Batch, name: str | None) -> None:
@@ -117,6 +119,7 @@ class Queue:
         except kr.KernelryError as error:
             raise self.lose(error) from None
         self._running.append(batch)
+        self._most_commands = min(2 * self._most_commands, _BATCH_COMMANDS)
 
     def is_idle(self) -> bool:
         self._collect()
@@ -130,6 +133,8 @@ class Queue:
             self.submit()
         if self._finished < last:
             self._backend.wait_until(lambda: self._collect(last) >= last)
+        if not self._running:
+            self._most_commands = _FIRST_BATCH_COMMANDS
 
     def retire(self, release: Callable[[], object]) -> None:
         """Call `release` once all that is queued by now has finished."""
