@@ -111,7 +111,7 @@ def test_every_variant_passes_its_self_check(opencl, transposes, dtype):
     backend = opencl()
     on_hopper(backend)
     problem = schedule.Problem(getattr(kr, dtype), 1, 512, 512, 512, *transposes, False, False)
-    for number, variant in enumerate(programs.variants_for(backend)):
+    for number, variant in enumerate([*programs.variants_for(backend), *programs.THIN_VARIANTS]):
         splits = 1 + (number + transposes[0]) % 2
         assert schedule.checked_program(backend, variant, problem, splits).binary
 

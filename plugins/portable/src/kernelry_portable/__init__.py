@@ -87,6 +87,7 @@ from kernelry_portable.rendering.c99 import C99
 from kernelry_portable.rendering.dialect import Declaration, Dialect, Listing, calls
 from kernelry_portable.rendering.tree import TREE
 from kernelry_portable.runtime.autotuning import (
+    LEAST_STREAMED_BYTES,
     autotune,
     split_counts,
     split_seconds,
@@ -115,6 +116,7 @@ from kernelry_portable.runtime.rates import Rates
 
 __all__ = [
     "C99",
+    "LEAST_STREAMED_BYTES",
     "TREE",
     "Array",
     "Binding",

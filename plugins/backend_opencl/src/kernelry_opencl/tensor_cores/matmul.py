@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_opencl.tensor_cores.programs import Variant, variants_for
+from kernelry_opencl.tensor_cores.programs import THIN_VARIANTS, Variant, variants_for
 from kernelry_opencl.tensor_cores.schedule import (
     Problem,
     checked_program,
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from kernelry_opencl.backend import OpenCLBackend
 
 _LEAST_SIDE = 8
+# From so many rows on, plain arithmetic falls behind the reading of a large matrix.
+_LEAST_ROWS_BY_A_LARGE_MATRIX = 3
 # Offsets are 32-bit, and padding may nearly double an operand.
 _MOST_ELEMENTS = 2**30
 # The rate of one multiprocessor at a `speed` of 1, and the time that tensor maps take to write.
@@ -30,8 +32,6 @@ _SECONDS_TO_START_STREAMING = 2e-6
 _PLAIN_PRODUCTS_A_SECOND = 1.7e11
 # These launches are never cut into parts, as portable ones are, and a watchdog allows two seconds.
 _LONGEST_SECONDS = 0.25
-# A smaller matrix is timed from the cache, which says little of how it streams.
-_LEAST_BYTES_TO_TIME = 16 << 20
 
 
 def _problem(call: kr.KernelCall) -> Problem:
@@ -57,7 +57,8 @@ def tensor_core_product(call: kr.KernelCall) -> kp.Launches:
         raise kr.Declined("its program depends on the sizes")
     problem = _problem(call)
     sizes = [meta.size for meta in problem.metas]
-    if min(problem.rows, problem.inner, problem.columns) < _LEAST_SIDE:
+    least_rows = _LEAST_ROWS_BY_A_LARGE_MATRIX if _waits_for_memory(problem) else _LEAST_SIDE
+    if problem.rows < least_rows or min(problem.inner, problem.columns) < _LEAST_SIDE:
         raise kr.Declined("the matrices are too thin for tensor cores")
     if sizes[:2] != [call.inputs[name].size for name in "ab"]:
         raise kr.Declined("the batch axes broadcast in part")
@@ -94,8 +95,9 @@ def _choose(backend: "OpenCLBackend", problem: Problem) -> kp.Launches:
     if min(map(estimate, each_at_its_best)) > _LONGEST_SECONDS:
         raise kr.Declined("the product would take too long for one launch")
     ranked = kp.autotune(backend, ("tensor cores", problem), each_at_its_best, estimate, seconds)
-    if rivals := _for_memory(problem, backend):
+    if _waits_for_memory(problem):
         # The estimate counts products, and this one waits for its large operand.
+        rivals = [_filling(problem, backend.limits.compute_units, each) for each in THIN_VARIANTS]
         key = "thin on tensor cores", problem._replace(rows=(problem.rows - 1).bit_length())
         timed = kp.autotune(backend, key, dict.fromkeys([ranked[0], *rivals]), None, seconds)
         ranked = [timed[0], *ranked]
@@ -105,14 +107,16 @@ def _choose(backend: "OpenCLBackend", problem: Problem) -> kp.Launches:
     return build(ranked[-1])
 
 
-def _for_memory(problem: Problem, backend: "OpenCLBackend") -> list[tuple[Variant, int]]:
-    """For a few rows by a large matrix: the smallest tile, in parts that fill the device."""
-    variant = min(variants_for(backend), key=lambda each: each.rows * each.columns)
-    if problem.rows > variant.rows or problem.metas[1].nbytes < _LEAST_BYTES_TO_TIME:
-        return []
+def _waits_for_memory(problem: Problem) -> bool:
+    """Whether it has a few rows and a large matrix."""
+    is_thin = problem.rows <= THIN_VARIANTS[0].rows
+    return is_thin and problem.metas[1].nbytes >= kp.LEAST_STREAMED_BYTES
+
+
+def _filling(problem: Problem, units: int, variant: Variant) -> tuple[Variant, int]:
+    """A variant, in as many parts as the device holds at once."""
     tiles = problem.batch * math.ceil(problem.columns / variant.columns)
-    splits = backend.limits.compute_units * variant.resident // tiles
-    return [(variant, max(1, min(splits, problem.inner // 512)))]
+    return variant, max(1, min(units * variant.resident // tiles, problem.inner // 512))
 
 
 def _estimate(problem: Problem, units: int, rates: kp.Rates, choice: tuple[Variant, int]) -> float:

@@ -60,6 +60,8 @@ HOPPER_VARIANTS = (
     Variant("wgmma", 128, 128, 3, 0.8, resident=2),
     Variant("wgmma", 64, 64, 3, 0.5, resident=4),
 )
+# For a few rows by a large matrix. The deeper pipeline needs fewer parts, and so often no sum.
+THIN_VARIANTS = (HOPPER_VARIANTS[-1], Variant("wgmma", 64, 64, 6, 0.5, resident=2))
 
 
 def variants_for(backend: "OpenCLBackend") -> tuple[Variant, ...]:

@@ -26,6 +26,8 @@ SECONDS_A_BATCH = 0.004
 MOST_REPEATS = 100
 SECONDS_TO_TRUST_ONE_RUN = 0.05
 SECONDS_A_LAUNCH = 3e-6
+LEAST_STREAMED_BYTES = 16 << 20
+"""A smaller tensor is timed from the device's cache, which says little of how it streams."""
 
 _choices = DiskCache("autotune")
 

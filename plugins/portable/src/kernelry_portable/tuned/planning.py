@@ -46,8 +46,6 @@ ANY_SIZE_TILE = Tile(64, 64, 16, 4, 4)
 MOST_RESULTS_A_THREAD = 64
 THREADS_TO_FILL_A_UNIT = 256
 LEAST_WORK = 2**15
-# A smaller matrix is timed from the cache, which says little of how it streams.
-LEAST_BYTES_TO_TIME = 16 << 20
 STRIPS_A_UNIT = 3
 # A shorter product is mostly its launch.
 LEAST_SECONDS_OF_MIDDLING = 2e-5
@@ -138,7 +136,7 @@ def _launch_fastest(
     sizes = product.batch, product.rows, product.inner, product.columns
     about = [size if size <= strips.MOST_ROWS else round(2 * math.log2(size)) / 2 for size in sizes]
     key = plan.call.kernel, str(a.dtype), kp.static(about), _forms(product)
-    is_brief = product.rows <= strips.MOST_ROWS and b.meta.nbytes < LEAST_BYTES_TO_TIME
+    is_brief = product.rows <= strips.MOST_ROWS and b.meta.nbytes < kp.LEAST_STREAMED_BYTES
     ranked = plan.rank(key, dict.fromkeys(choices), launch, (lambda _: 0.0) if is_brief else None)
     return launch(plan, ranked[0])
 
