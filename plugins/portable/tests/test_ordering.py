@@ -27,6 +27,18 @@ def test_the_radix_sort_is_stable(launch, checked, dtype, subgroup):
     np.testing.assert_array_equal(ordered, np.sort(keys))
 
 
+def test_sorting_elements_alone_keeps_the_order_of_zeros_and_of_nans(launch, checked):
+    special = np.array([0, 1 << 31, 0x7FC00001, 0xFFC00002, 0xFF800000], np.uint32).view(np.float32)
+    x = np.random.default_rng(0).choice([*special, *np.arange(-9, 9, dtype=np.float32)], (1, 4200))
+
+    def planner(plan, x):
+        return [radix.radix_sort_elements(plan, x, sorting.sort_key)]
+
+    [ordered] = launch(planner, [(x.shape, "float32")], x, target=checked)
+    expected = np.take_along_axis(x, np.argsort(x, kind="stable"), 1)
+    np.testing.assert_array_equal(ordered.view(np.uint32), expected.view(np.uint32))
+
+
 @pytest.mark.parametrize(("length", "count"), [(1500, 700), (4099, 1), (9001, 50)])
 def test_selecting_takes_the_first_of_equal_keys(launch, checked, length, count):
     keys = keys_with_ties("int32", (4, length))
@@ -47,6 +59,7 @@ def test_selecting_takes_the_first_of_equal_keys(launch, checked, length, count)
     ("kernel", "shape", "attrs", "method"),
     [
         ("ArgSort", (1 << 24,), {}, radix),
+        ("Sort", (1 << 24,), {}, radix),
         ("ArgSort", (1 << 14,), {}, sorting),
         ("ArgSort", (4096, 4096), {}, sorting),
         ("TopK", (64, 128000), {"k": 50}, selection),

@@ -5,15 +5,12 @@ one key takes in one merge.
 """
 
 import math
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Mapping
 
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_portable.kernels import radix, selection, sorting
 from kernelry_portable.runtime.autotuning import autotune
-
-Arrays = TypeVar("Arrays")
 
 # As many keys as a large GPU merges while it starts a launch.
 _LAUNCH = 1 << 17
@@ -29,22 +26,39 @@ _GROUPS_AT_ONCE = 256
 
 def sort_rows(plan: kp.Plan, keys: kp.Array, count: int) -> tuple[kp.Array, kp.Array]:
     """The `count` smallest of each row of a matrix of keys, in order, and their columns."""
-    rows, length = keys.shape
-    costs = {"merge": _merging(rows, length, count)}
-    if plan.has_groups and count == length > sorting.TILE:
-        digit = (
-            (_DIGIT if radix.has_subgroups(plan) else _DIGIT_WITHOUT_SUBGROUPS)
-            * rows
-            * max(length, 1 << 14)
-        )
-        costs["radix"] = len(radix.shifts_for(plan, keys.dtype)) * (digit + 4 * _LAUNCH)
-        if plan.backend and plan.backend.emulated:  # Its tiles are too small to gain there.
-            costs["radix"] = math.inf
-    found = _try_cheapest(plan, costs, "radix", lambda: radix.radix_sort(plan, keys))
-    return found or sorting.merge_sort(plan, keys, count)
+    if count == keys.shape[1] and _prefers_radix(plan, keys):
+        with plan.attempt():
+            return radix.radix_sort(plan, keys)
+    return sorting.merge_sort(plan, keys, count)
 
 
-def first_columns(plan: kp.Plan, x: kp.Array, key_of: selection.KeyOf, count: int) -> kp.Array:
+def sort_elements(plan: kp.Plan, x: kp.Array, key_of: radix.KeyOf) -> kp.Array:
+    """Each row of a matrix, in the order of its elements' keys."""
+    # The radix sort stores elements one by one, and through shared memory.
+    if x.dtype.itemsize >= 4 and _prefers_radix(plan, x):
+        with plan.attempt():
+            return radix.radix_sort_elements(plan, x, key_of)
+    return plan.map(pick, x.meta, x, sort_rows(plan, _keys_of(plan, x, key_of), x.shape[1])[1])
+
+
+def pick(i: kp.Value, x: kp.Input, columns: kp.Input) -> kp.Value:
+    """From each row, the elements in these columns."""
+    return x[i // columns.shape[1] * x.shape[-1] + columns[i]]
+
+
+def _prefers_radix(plan: kp.Plan, x: kp.Array) -> bool:
+    rows, length = x.shape
+    if not plan.has_groups or length <= sorting.TILE:
+        return False
+    digit = _DIGIT if radix.has_subgroups(plan) else _DIGIT_WITHOUT_SUBGROUPS
+    digits = len(radix.shifts_for(plan, sorting.key_dtype(x.dtype)))
+    cost = digits * (digit * rows * max(length, 1 << 14) + 4 * _LAUNCH)
+    if plan.backend and plan.backend.emulated:  # Its tiles are too small to gain there.
+        cost = math.inf
+    return _cheapest({"merge": _merging(rows, length, length), "radix": cost}) == "radix"
+
+
+def first_columns(plan: kp.Plan, x: kp.Array, key_of: radix.KeyOf, count: int) -> kp.Array:
     """The columns of the `count` elements of each row whose keys are smallest, in order."""
     (rows, length), dtype = x.shape, sorting.key_dtype(x.dtype)
     costs = {"sort": _merging(rows, length, count)}
@@ -57,14 +71,17 @@ def first_columns(plan: kp.Plan, x: kp.Array, key_of: selection.KeyOf, count: in
     def order_of(keys: kp.Array) -> kp.Array:
         return sort_rows(plan, keys, count)[1]
 
-    def select() -> kp.Array:
-        return selection.select_rows(plan, x, key_of, kr.Meta((rows, count), dtype), order_of)
+    if _cheapest(costs) == "select":
+        with plan.attempt():
+            return selection.select_rows(plan, x, key_of, kr.Meta((rows, count), dtype), order_of)
+    return order_of(_keys_of(plan, x, key_of))
 
-    found = _try_cheapest(plan, costs, "select", select)
-    return found or order_of(plan.map(_keys, kr.Meta(x.shape, dtype), x, key_of=key_of))
+
+def _keys_of(plan: kp.Plan, x: kp.Array, key_of: radix.KeyOf) -> kp.Array:
+    return plan.map(_keys, kr.Meta(x.shape, sorting.key_dtype(x.dtype)), x, key_of=key_of)
 
 
-def _keys(i: kp.Value, x: kp.Input, *, key_of: selection.KeyOf) -> kp.Value:
+def _keys(i: kp.Value, x: kp.Input, *, key_of: radix.KeyOf) -> kp.Value:
     return key_of(x[i])
 
 
@@ -77,15 +94,6 @@ def _merging(rows: int, length: int, count: int) -> float:
     return cost
 
 
-def _try_cheapest(
-    plan: kp.Plan, costs: Mapping[str, float], method: str, launch: Callable[[], Arrays]
-) -> Arrays | None:
-    """Launch a method if it is the cheapest and the device can run it."""
+def _cheapest(costs: Mapping[str, float]) -> str:
     # With no backend nothing is timed, and the kit still learns of the choice.
-    if autotune(None, None, costs, costs.__getitem__, lambda _: 0.0)[0] == method:
-        passes, launches = len(plan.passes), len(plan.launches)
-        try:
-            return launch()
-        except kr.Declined:
-            del plan.passes[passes:], plan.launches[launches:]
-    return None
+    return autotune(None, None, costs, costs.__getitem__, lambda _: 0.0)[0]

@@ -7,12 +7,16 @@ value of a digit.
 
 import functools
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_portable.kernels.sorting import key_dtype
 from kernelry_portable.language.shuffles import native_size
+
+KeyOf = Callable[[kp.Value], kp.Value]
 
 _MOST_THREADS = 256
 _SUBGROUPS = 8
@@ -51,11 +55,11 @@ def shifts_for(plan: kp.Plan, dtype: kr.DType) -> range:
 
 
 def _count_digits(
-    group: kp.Group, keys: kp.Input, shift: kp.Input, counts: kp.Output, *, each: int
+    group: kp.Group, keys: kp.Input, shift: kp.Input, counts: kp.Output, *, each: int, key_of: KeyOf
 ) -> None:
     (row, tile), radix = group.ids, group.threads
     columns = [(tile * each + k) * radix + group.thread for k in range(each)]
-    digits = [digit_of(keys.get((row, column)), shift[0], radix) for column in columns]
+    digits = [digit_of(key_of(keys.get((row, column))), shift[0], radix) for column in columns]
     histogram = kp.shared(radix, kp.int32)
     histogram[group.thread] = 0
     kp.barrier(shared_only=True)
@@ -127,18 +131,22 @@ def _move_keys(
     earlier: kp.Input,
     totals: kp.Input,
     moved_keys: kp.Output,
-    moved_order: kp.Output,
+    moved_order: kp.Output | None = None,
     *,
     each: int,
+    key_of: KeyOf,
     has_ballots: bool,
 ) -> None:
     """Sort a tile by a digit in shared memory, so that neighbouring threads store neighbours."""
     (row, tile), thread, radix, size = group.ids, group.thread, group.threads, group.subgroup_size
     own, subgroups, first = thread // size, radix // size, tile * (each * radix)
     columns = [first + (own * each + k) * size + group.lane for k in range(each)]
-    # Filling a short tile with the last key is harmless, since a stable sort leaves those last.
-    held = [keys.get((row, column), kr.iinfo(keys.dtype).max) for column in columns]
-    digits = [digit_of(key, shift[0], radix) for key in held]
+    held = [keys.get((row, column)) for column in columns]
+    # Filling a short tile with the last digit is harmless, since a stable sort leaves those last.
+    digits = [
+        kp.where(column < keys.shape[1], digit_of(key_of(key), shift[0], radix), radix - 1)
+        for column, key in zip(columns, held, strict=True)
+    ]
     counters = kp.shared((subgroups, radix), kp.int32)
     for subgroup in range(subgroups):
         counters[subgroup, thread] = 0
@@ -159,7 +167,7 @@ def _move_keys(
     kp.barrier(shared_only=True)
 
     places = [counters[own, digit] + turn for digit, turn in zip(digits, turns, strict=True)]
-    staged = kp.shared(each * radix, keys.dtype)
+    staged = kp.shared(each * radix, keys.value_dtype)
     slots = [k * radix + thread for k in range(each)]
     for place, key in zip(places, held, strict=True):
         staged[place] = key
@@ -168,8 +176,10 @@ def _move_keys(
     targets = []
     for slot in slots:
         key = staged[slot]
-        targets.append((row, distances[digit_of(key, shift[0], radix)] + slot))
+        targets.append((row, distances[digit_of(key_of(key), shift[0], radix)] + slot))
         moved_keys.put(targets[-1], key, where=first + slot < keys.shape[1])
+    if moved_order is None:
+        return
     kp.barrier(shared_only=True)
     for place, origin in zip(places, origins, strict=True):
         staged[place] = origin.astype(keys.dtype)
@@ -180,21 +190,31 @@ def _move_keys(
 
 def radix_sort(plan: kp.Plan, keys: kp.Array) -> tuple[kp.Array, kp.Array]:
     """Each row of a matrix of keys in order, and their columns."""
-    (rows, length), radix = keys.shape, threads_for(plan)
-    each = _KEYS_A_THREAD * 4 // keys.dtype.itemsize // (1 + (plan.limits.shared_bytes < 32 << 10))
+    ordered, order = _sort(plan, keys, lambda key: key, [kr.Meta(keys.shape, kp.int32)])
+    return ordered, order
+
+
+def radix_sort_elements(plan: kp.Plan, x: kp.Array, key_of: KeyOf) -> kp.Array:
+    """Each row of a matrix in the order of its elements' keys. That moves half as many bytes."""
+    return _sort(plan, x, key_of, [])[0]
+
+
+def _sort(plan: kp.Plan, x: kp.Array, key_of: KeyOf, more: list[kr.Meta]) -> tuple[kp.Array, ...]:
+    (rows, length), radix, dtype = x.shape, threads_for(plan), key_dtype(x.dtype)
+    each = _KEYS_A_THREAD * 4 // dtype.itemsize // (1 + (plan.limits.shared_bytes < 32 << 10))
     if plan.backend and plan.backend.emulated:
         each = _KEYS_A_THREAD_IN_SOFTWARE
     tiles = kp.ceil_div(length, each * radix)
-    by_tile = {"groups": (rows, tiles), "threads": radix, "each": each}
+    by_tile = {"groups": (rows, tiles), "threads": radix, "each": each, "key_of": key_of}
     by_digit = kr.Meta((rows, radix, tiles), kp.int32), kr.Meta((rows, radix), kp.int32)
-    metas, order = (keys.meta, kr.Meta(keys.shape, kp.int32)), None
-    for bit in shifts_for(plan, keys.dtype):
+    moved: tuple[kp.Array, ...] = (x,)
+    for bit in shifts_for(plan, dtype):
         # In a table, since `kr.jit` would compile a program for each number.
         shift = plan.constant(np.array([bit], np.int32))
-        counts = plan.group(_count_digits, by_digit[0], keys, shift, **by_tile)
+        counts = plan.group(_count_digits, by_digit[0], moved[0], shift, **by_tile)
         sums = plan.group(_sum_counts, by_digit, counts, groups=(rows, radix), threads=radix)
-        keys, order = plan.group(
-            _move_keys, metas, keys, order, shift, *sums, has_ballots=has_subgroups(plan), **by_tile
+        arrays = moved[0], moved[1] if moved[1:] else None, shift, *sums
+        moved = plan.group(
+            _move_keys, [x.meta, *more], *arrays, has_ballots=has_subgroups(plan), **by_tile
         )
-    assert order is not None
-    return keys, order
+    return moved

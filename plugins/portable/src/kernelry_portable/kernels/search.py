@@ -2,7 +2,7 @@
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_portable.kernels.ordering import first_columns, sort_rows
+from kernelry_portable.kernels.ordering import first_columns, pick, sort_elements, sort_rows
 from kernelry_portable.kernels.segments import count_ids, sum_segments
 from kernelry_portable.kernels.sorting import bisect, key_dtype, sort_key
 from kernelry_portable.kernels.views import around, copy_view
@@ -23,14 +23,19 @@ def arg_sort(plan: kp.Plan, x: kp.Array, *, axis: int, descending: bool, out: kr
     return copy_view(plan, order, out, (outer, length, inner), (inner * length, 1, length))
 
 
-def _pick(i: kp.Value, x: kp.Input, order: kp.Input) -> kp.Value:
-    return x[i // order.shape[1] * x.shape[-1] + order[i]]
+@kp.plan("Sort", derive=False)
+def sort(plan: kp.Plan, x: kp.Array, *, axis: int, descending: bool) -> kp.Array:
+    outer, length, inner = around(x.shape, axis)
+    if inner > 1:
+        raise kr.Declined("the composite moves the axis to the end")
+    flip = kp.dynamic(-int(descending))
+    return sort_elements(plan, x.reshape((outer, length)), lambda each: sort_key(each) ^ flip)
 
 
 @kp.plan("TopK")
 def top_k(plan: kp.Plan, x: kp.Array, *, k: int, out: kr.Meta) -> tuple[kp.Array, kp.Array]:
     order = first_columns(plan, x.reshape((-1, x.shape[-1])), lambda each: ~sort_key(each), k)
-    return plan.map(_pick, out, x, order), order
+    return plan.map(pick, out, x, order), order
 
 
 @kp.kernel("SearchSorted", derive=False)

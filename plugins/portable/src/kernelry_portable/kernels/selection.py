@@ -11,9 +11,7 @@ from collections.abc import Callable
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_portable.kernels.radix import digit_of, unsigned
-
-KeyOf = Callable[[kp.Value], kp.Value]
+from kernelry_portable.kernels.radix import KeyOf, digit_of, unsigned
 
 # The threads that share a chunk, and how many keys each of them reads in a trip.
 _TEAM, _KEYS_A_TRIP = 8, 4

@@ -88,12 +88,12 @@ def plan_tuned(
 
     reasons = []
     for settings in plan.rank(_key(function, call), listed, attempt):
-        try:
-            return attempt(plan, settings)
-        except kr.Declined as reason:
-            reasons.append(f"with {settings}, {reason}")
-            plan.passes.clear()
-            plan.launches.clear()
+        with plan.attempt():
+            try:
+                return attempt(plan, settings)
+            except kr.Declined as reason:
+                reasons.append(f"with {settings}, {reason}")
+                raise
     more = f"; and so on for {len(reasons) - 3} more" if reasons[3:] else ""
     raise kr.Declined("; ".join(reasons[:3]) + more)
 
