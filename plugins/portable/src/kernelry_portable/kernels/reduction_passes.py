@@ -19,6 +19,10 @@ _ENOUGH_GROUPS = 2048  # twice what the largest GPUs hold at a time
 _MOST_TRIPS = 2048  # within the drivers' loop budget, and short enough to round little
 _MAP_RUN = 64
 _COLUMN_LANES = 32
+# Up to this many elements, reading them takes no longer than the host needs for two launches.
+_MOST_IN_ONE_PASS = 20 << 20
+# The loads that a thread has under way, for each width of a load: as a rule, and in such a pass.
+_LOADS, _LOADS_IN_ONE_PASS = {4: 2, 1: 4}, {4: 8, 1: 16}
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,7 @@ def _rows_by_group(
     finish: Finish | None,
     width: int,
     vector: int,
+    loads: int,
 ) -> None:
     """`width` neighbouring threads share a run of a contiguous row."""
     length, (_, runs, _) = values.shape[1], outputs[0].shape
@@ -95,7 +100,6 @@ def _rows_by_group(
     total = reducer.start(values.dtype)
 
     # A trip issues all its loads before it needs any, which hides their latency.
-    loads = 2 if vector == 4 else 4
     for trip in kp.range(kp.ceil_div(run, loads * width * vector)):
         elements = []
         for load in range(loads):
@@ -122,6 +126,7 @@ def _columns_by_group(
     finish: Finish | None,
     lanes: int,
     vector: int,
+    loads: int,
 ) -> None:
     """Layers of `lanes` threads read neighbouring columns, and take turns down the rows."""
     _, length, inner = values.shape
@@ -132,7 +137,6 @@ def _columns_by_group(
     left = kp.where((layer < layers) & (column < inner), kp.minimum(run, length - part * run), 0)
     totals = [reducer.start(values.dtype) for _ in range(vector)]
 
-    loads = 2 if vector == 4 else 4
     for trip in kp.range(kp.ceil_div(run, loads * layers)):
         rows = []
         for load in range(loads):
@@ -175,13 +179,9 @@ def _suits_one_thread(run: int, results: int) -> bool:
     return run <= 8 or (run <= SHORT_RUN and not 2**10 < results < 2**17)
 
 
-def choose_run(shape: tuple[int, ...], by_group: bool, varying: bool = False) -> int:
-    """The run that fills a device, yet leaves small inputs to a single pass."""
+def _runs_to_fill(shape: tuple[int, ...]) -> tuple[int, int]:
+    """How many runs fill a device with groups, and how many threads share each."""
     outer, length, inner = shape
-    if varying:  # A second pass would be another program.
-        return min(length, _MOST_TRIPS)
-    if not by_group or length <= SHORT_RUN:
-        return length if length <= 2 * _MAP_RUN else _MAP_RUN
     if inner == 1:
         sharing = _row_width(length)
         groups, least = kp.ceil_div(outer * sharing, THREADS), 64 * sharing
@@ -189,7 +189,36 @@ def choose_run(shape: tuple[int, ...], by_group: bool, varying: bool = False) ->
         lanes, vector = _column_lanes(inner)
         sharing = THREADS // lanes
         groups, least = outer * kp.ceil_div(inner, lanes * vector), 16 * sharing
-    runs = max(1, min(_ENOUGH_GROUPS // groups, length // least))
+    return max(1, min(_ENOUGH_GROUPS // groups, length // least)), sharing
+
+
+def _lanes_for_one_pass(shape: tuple[int, ...]) -> int:
+    """The threads across the columns if few groups with many loads can save a pass, or else 0."""
+    outer, length, inner = shape
+    if outer * length * inner > _MOST_IN_ONE_PASS or _runs_to_fill(shape)[0] == 1:
+        return 0
+    lanes, vector = _column_lanes(inner) if inner > 1 else (1, 4 if length % 4 == 0 else 1)
+    while True:
+        groups = outer * kp.ceil_div(inner, lanes * vector)
+        trips = length * lanes / (THREADS * _LOADS_IN_ONE_PASS[vector])
+        trips /= vector if inner == 1 else 1
+        # Narrower than 16 elements, a group would use little of each line that it fetches.
+        if lanes * vector < 32 or (groups >= 256 and trips <= 16):
+            # A trip takes about half a microsecond, and a launch in a replay as long as four.
+            return lanes if trips <= (16 if groups >= 32 else 4) else 0
+        lanes //= 2
+
+
+def choose_run(shape: tuple[int, ...], by_group: bool, varying: bool = False) -> int:
+    """The run that fills a device, yet leaves small and middling inputs to a single pass."""
+    length = shape[1]
+    if varying:  # A second pass would be another program.
+        return min(length, _MOST_TRIPS)
+    if not by_group or length <= SHORT_RUN:
+        return length if length <= 2 * _MAP_RUN else _MAP_RUN
+    if _lanes_for_one_pass(shape):
+        return length
+    runs, sharing = _runs_to_fill(shape)
     run = min(kp.ceil_div(length, runs), _MOST_TRIPS * sharing)
     return kp.ceil_div(run, 4 * sharing) * 4 * sharing if run < length else length
 
@@ -213,6 +242,10 @@ def reduce_runs(
 
     if not by_group or _suits_one_thread(run, metas[0].size):
         return plan.map(_by_thread, *arguments, **options)
+    few_lanes = _lanes_for_one_pass(values.shape) if runs == 1 else 0
+    # Software drivers gain nothing from more loads, and take long to compile them.
+    is_software = plan.backend and plan.backend.emulated
+    loads = _LOADS_IN_ONE_PASS if few_lanes and not is_software else _LOADS
     if inner == 1:
         width, vector = _row_width(run), 4 if length % 4 == run % 4 == 0 else 1
         groups = kp.ceil_div(outer * runs * width, THREADS)
@@ -223,9 +256,11 @@ def reduce_runs(
             threads=THREADS,
             width=width,
             vector=vector,
+            loads=loads[vector],
             **options,
         )
     lanes, vector = _column_lanes(inner)
+    lanes = few_lanes or lanes
     return plan.group(
         _columns_by_group,
         *arguments,
@@ -233,5 +268,6 @@ def reduce_runs(
         threads=THREADS,
         lanes=kp.dynamic(lanes),
         vector=vector,
+        loads=loads[vector],
         **options,
     )

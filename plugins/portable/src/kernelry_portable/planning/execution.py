@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,10 @@ from kernelry_portable.planning.tracing import definition_line
 from kernelry_portable.runtime.backend import ShaderRuntime
 from kernelry_portable.runtime.interface import Buffer, Step
 from kernelry_portable.runtime.pacing import LONGEST_SECONDS
+
+# A backend may run a sequence with one call, which pays for so many launches once they have come
+# so often.
+_LEAST_IN_A_SEQUENCE, _RUNS_BEFORE_A_SEQUENCE = 4, 8
 
 
 @dataclass(frozen=True)
@@ -114,17 +119,28 @@ def bind_tasks(
 
     admit = backend._pacer.admit
     paced = [(backend._guarded(a), b, cost) for (a, b), cost in zip(steps, seconds, strict=True)]
+    sequence: Callable[..., None] | None = None
+    runs = itertools.count() if len(steps) >= _LEAST_IN_A_SEQUENCE else None
 
     def run(*inputs: Buffer) -> Any:
+        nonlocal sequence
+        if runs and next(runs) == _RUNS_BEFORE_A_SEQUENCE:
+            with backend.lock:
+                sequence = backend._paced(steps, seconds)
         buffers = [*inputs, *backend.allocate_all(sizes)]
         first_released = len(inputs)
         try:
-            for launch, entries, cost in paced:
-                admit(cost)
-                launch(*[buffers[entry] if type(entry) is int else entry for entry in entries])
+            if sequence:
+                with backend.lock:
+                    sequence(*buffers)
+            else:
+                for launch, entries, cost in paced:
+                    admit(cost)
+                    launch(*[buffers[entry] if type(entry) is int else entry for entry in entries])
             first_released = len(given)
         finally:
-            for buffer in buffers[first_released:]:
+            # In this order, the next run finds the same buffers in the same places.
+            for buffer in reversed(buffers[first_released:]):
                 backend.release(buffer)
         return tuple(buffers[number] for number in results) if several else buffers[results[0]]
 
