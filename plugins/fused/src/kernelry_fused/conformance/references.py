@@ -246,7 +246,7 @@ def clip_by_norm(x: Array, norm: Array, max_norm: float) -> Result:
 def update_elements(
     x: Array, operands: list[Array], numbers: Array | None = None, *, formula: str
 ) -> Result:
-    a, b, c, *_ = *operands, *(() if numbers is None else numbers), 1, 1
+    a, b, c, *_ = *operands, *([] if numbers is None else list(numbers)), 1, 1
     formulas = {
         "add": lambda: x + a * b,
         "sub": lambda: x - a * b,
@@ -256,7 +256,7 @@ def update_elements(
         "addcmul": lambda: x + c * a * b,
         "addcdiv": lambda: x + c * a / b,
     }
-    return formulas[formula]()  # type: ignore[no-untyped-call, no-any-return]
+    return formulas[formula]()  # type: ignore[no-untyped-call]
 
 
 def adamw_update(

@@ -112,8 +112,9 @@ def _update_in_place(
     group: kp.Group, gradient: kp.Input, controls: kp.Input, *state: kp.Output, **attrs: float
 ) -> None:
     parameter, mean, variance = state
-    inputs = parameter, gradient, mean, variance, controls
-    _store_in_place(group, state, lambda i: _updated(i, *inputs, **attrs))
+    _store_in_place(
+        group, state, lambda i: _updated(i, parameter, gradient, mean, variance, controls, **attrs)
+    )
 
 
 @kp.plan(AdamWUpdate)
@@ -144,7 +145,7 @@ def update_elements(
     plan: kp.Plan, x: kp.Array, operands: list[kp.Array], numbers: kp.Array | None, *, formula: str
 ) -> kp.Array:
     count = 0 if numbers is None else numbers.size
-    terms = [*operands, numbers] if count else operands
+    terms = [*operands, numbers] if numbers is not None and count else operands
     attrs: dict[str, Any] = {"formula": formula, "numbers": count}
     if not plan.has_groups:
         return plan.map(_element, plan.call.output, x, terms, **attrs)

@@ -14,7 +14,7 @@ _MOST_SIGNATURES = 256
 
 def _taken_apart(values: Iterable[Any], tensors: list[kr.Tensor]) -> tuple[Hashable, ...]:
     """A signature from which `_put_together` makes the values again. Collects the tensors."""
-    signature: list[Hashable] = []
+    signature: list[Any] = []
     for value in values:
         if isinstance(value, kr.Tensor):
             tensors.append(value)
