@@ -246,7 +246,8 @@ def clip_by_norm(x: Array, norm: Array, max_norm: float) -> Result:
 def update_elements(
     x: Array, operands: list[Array], numbers: Array | None = None, *, formula: str
 ) -> Result:
-    a, b, c, *_ = *operands, *([] if numbers is None else list(numbers)), 1, 1
+    terms: list[Any] = [*operands, *([] if numbers is None else list(numbers)), 1, 1]
+    a, b, c = terms[:3]
     formulas = {
         "add": lambda: x + a * b,
         "sub": lambda: x - a * b,
