@@ -257,7 +257,7 @@ def update_elements(
         "addcmul": lambda: x + c * a * b,
         "addcdiv": lambda: x + c * a / b,
     }
-    return formulas[formula]()  # type: ignore[no-untyped-call]
+    return formulas[formula]()
 
 
 def adamw_update(
