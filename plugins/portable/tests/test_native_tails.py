@@ -77,3 +77,19 @@ def test_a_tail_reads_and_writes_short_and_long_elements_as_words(negation):
     np.testing.assert_array_equal(profile.result[0], (x > 3) & (x % 2 == 0))
     np.testing.assert_array_equal(profile.result[1], offsets - np.arange(12))
     assert len(profile.kernels) == 1
+
+
+def test_a_bias_that_is_worked_out_after_the_kernel_still_joins_its_tail(negation):
+    def layer(x, bias):
+        negative, shift = -x, kr.tanh(kr.exp(bias))
+        biased, other = negative + shift, kr.cumulative_sum(bias)
+        return biased, shift, other * shift
+
+    x, bias = np.ones((4096, 128), np.float32), np.linspace(-1, 1, 128, dtype=np.float32)
+    profile = kr.profile(lambda: kr.jit(layer)(x, bias))
+    shift = np.tanh(np.exp(bias))
+    for got, expected in zip(
+        profile.result, (shift - x, shift, bias.cumsum() * shift), strict=True
+    ):
+        np.testing.assert_allclose(got.numpy(), expected, atol=1e-4)
+    assert [event.kernel for event in profile.kernels][:2] == ["Exp+Tanh", "Neg+Add"]

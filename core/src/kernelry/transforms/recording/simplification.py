@@ -17,14 +17,17 @@ def simplify(recorder: Recorder, outputs: Sequence[int]) -> tuple[list[Step], li
     Gives the steps, and what `outputs` are now called. `recorder.captured` becomes the constants
     that those use.
     """
+
+    def merged(steps: list[Step], results: list[int]) -> tuple[list[Step], list[int]]:
+        return transformed(recorder, steps, results, functools.partial(_merged, recorder, {}))
+
     steps, results = needed(recorder.steps, outputs), list(outputs)
     expanded: set[str] = set()
     while True:
-        merge = functools.partial(_merged, recorder, {})
-        steps, results = transformed(recorder, steps, results, merge)
-        steps, results = rewrite(recorder, steps, results, expanded)
+        steps, results = rewrite(recorder, *merged(steps, results), expanded)
         composites = {step.call.kernel for step in steps if _is_composite(recorder, step)}
         if not composites:
+            steps, results = merged(steps, results)  # Two rewrites may have made the same step.
             return _folded(recorder, steps, results), results
         expanded |= composites
         steps, results = transformed(recorder, steps, results, functools.partial(_parts, recorder))

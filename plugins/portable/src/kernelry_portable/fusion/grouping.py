@@ -30,6 +30,7 @@ _DEEPEST = 40
 # besides moves up past only so many launches, or it would undo a checkpoint's recomputation.
 _FURTHEST_GROWTH = 4
 _SMALL = 4096
+_MOST_BYTES_MOVED = 1 << 18
 
 
 @dataclass(eq=False)
@@ -161,14 +162,29 @@ class Grouping:
 
     def _form_kernels(self, stages: list[Stage]) -> None:
         last_writer: dict[Slot, int] = {}
+        # Small maps of inputs alone, such as the cast of a bias, can run before everything else.
+        movable: set[int] = set()
+        moved: set[int] = set()
         for stage in stages:
+            needed = {last_writer[slot] for slot in stage.reads if slot in last_writer}
             # Joining the last kernel that it depends on leaves everything else that it needs done.
-            latest = max((last_writer.get(slot, -1) for slot in stage.reads), default=-1)
-            is_near = len(self.kernels) - latest <= _FURTHEST_GROWTH
-            if latest < 0 or not self._try_tail(self.kernels[latest], stage, may_grow=is_near):
-                latest = len(self.kernels)
+            staying = needed - moved
+            hosts = {max(each) for each in (staying or needed, staying - movable) if each}
+            for host in sorted(hosts, reverse=True):
+                is_near = len(self.kernels) - host <= _FURTHEST_GROWTH
+                if self._try_tail(self.kernels[host], stage, may_grow=is_near):
+                    moved.update(each for each in needed if each > host)
+                    break
+            else:
+                host = len(self.kernels)
                 self.kernels.append(Kernel([stage]))
-            last_writer |= dict.fromkeys(stage.writes, latest)
+                if _plain_map(stage) and self._total(stage.writes) <= _MOST_BYTES_MOVED:
+                    movable.add(host)
+            if needed - {host}:
+                movable.discard(host)
+            last_writer |= dict.fromkeys(stage.writes, host)
+        order = sorted(range(len(self.kernels)), key=lambda number: number not in moved)
+        self.kernels = [self.kernels[number] for number in order]
 
     def _try_tail(self, kernel: Kernel, stage: Stage, *, may_grow: bool) -> bool:
         head, tail = kernel.stages[0], _plain_map(stage)
