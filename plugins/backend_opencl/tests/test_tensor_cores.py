@@ -1,6 +1,7 @@
 """Tensor-core products. Most of these need an NVIDIA GPU from Ampere on."""
 
 import itertools
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -151,3 +152,30 @@ def test_a_few_rows_by_a_large_matrix_are_also_timed_in_parts(rows, columns, spl
     hopper = SimpleNamespace(nvidia_generation=9, limits=kp.Limits(True, compute_units=132))
     problem = schedule.Problem(kr.float16, 1, rows, 4096, columns, False, False, False, False)
     assert [count for _, count in matmul._for_memory(problem, hopper)] == splits
+
+
+@pytest.mark.parametrize("columns", [13, 400])
+def test_operands_are_padded_and_splits_added_up(opencl, monkeypatch, columns):
+    """With a product and a rounding in plain OpenCL C, since the rest needs no NVIDIA."""
+    text, rounding = programs._source, "vstore_half(x, 0, (half *)&y);"
+    monkeypatch.setattr(programs, "_source", lambda *x: re.sub(r"asm\(.*", rounding, text(*x)))
+    backend, variant = opencl(), programs.HOPPER_VARIANTS[-1]
+    problem = schedule.Problem(kr.float16, 1, 9, 75, columns, False, False, False, False)
+    source = """kernel void run(global half *a, global half *b, global float *c, int rows,
+        int inner, int columns, int a_pitch, int b_pitch, int a_step, int b_step, int steps) {
+      const int split = get_group_id(1), stop = min((split + 1) * steps * 64, a_pitch);
+      for (int i = get_global_id(0); i < rows * columns; i += get_global_size(0)) {
+        float sum = 0;
+        for (int k = split * steps * 64; k < stop; k++)
+          sum += vload_half(i / columns * a_pitch + k, a)
+            * (k < inner ? vload_half(k * b_pitch + i % columns, b) : 1);
+        c[split * rows * columns + i] = sum;
+      }
+    }"""
+    shader = programs.product_shader(variant, problem.layout(2))
+    program = backend.program(type(shader)(**vars(shader) | {"source": source}))
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-3, 4, meta.shape).astype(np.float16) for meta in problem.metas[:2])
+    launches = schedule.schedule(backend, program, problem, variant, 2)
+    (result,) = kp.run_launches(backend, launches, [a, b], problem.metas[2:])
+    np.testing.assert_array_equal(result, a @ b)

@@ -75,7 +75,7 @@ def schedule(
     results = range(_RESULT, _RESULT + (len(tail.bindings) if tail else 1))
 
     def add_pass(entry: str, scalars: tuple[int, ...], source: int, target: int) -> None:
-        grid = (math.ceil(scalars[-1] / PASS_THREADS),)
+        grid = (math.ceil(scalars[-1] / PASS_THREADS / (4 if entry == "add_up" else 1)),)
         launch = backend.program(pass_shader(entry, dtype)).prepare(scalars, grid)
         steps.append(kp.Step(launch, (source, target)))
 
@@ -90,7 +90,7 @@ def schedule(
             slot if pitch == length else temporary(count * lines * pitch * dtype.itemsize)
         )
         if pitch != length:
-            add_pass("pad", (length, pitch, count * lines * pitch), slot, operands[-1])
+            add_pass("pad", (length, pitch, count * lines * pitch // 8), slot, operands[-1])
         pitches.append(pitch)
         batch_steps.append(lines * pitch if count > 1 else 0)
     targets = results if splits == 1 else [temporary(splits * result.size * 4)]
