@@ -148,6 +148,7 @@ def _embeddings(kit: "Kit") -> None:
     backward = kit.kernel("EmbeddingGrad", references.embedding_grad)
     backward.add(normal(2, 9, 3), ids, rows=7).add(normal(4, 3), strays, rows=5)
     backward.using(gradient=False).add(normal(777, 5), kit.indices(777, below=11), rows=11)
+    backward.using(gradient=False).add(normal(2, 3, 8), int32([[4, -1, 12], [4, 11, 4]]), rows=12)
     backward.add(normal(0, 3), int32([]), rows=2)
 
     rotary = kit.kernel("RotaryEmbedding", references.rotary_embedding)
@@ -176,6 +177,10 @@ def _losses(kit: "Kit") -> None:
     for logits, given, attrs in calls:
         forward.add(logits, given, **attrs)
         backward.add(kit.normal(*given.shape), logits, given, **attrs)
+    for classes in 2051, 16388:
+        long = kit.normal(2, classes, scale=3), int32([classes - 1, 7])
+        forward.using(gradient=False, derive=False).add(*long)
+        backward.using(gradient=False, derive=False).add(kit.normal(2), *long)
     extreme = kit.values([[900, -np.inf, 898], [-900, -901, -np.inf]])
     forward.using(gradient=False).add(extreme, int32([2, 0]))
     forward.using(dtypes=HALF, returns=("float32",)).add(kit.normal(2, 3, 37), labels)

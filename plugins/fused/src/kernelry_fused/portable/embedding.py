@@ -4,6 +4,7 @@ import kernelry as kr
 import kernelry_portable as kp
 from kernelry_fused.kernels.checks import wide_dtype
 from kernelry_fused.kernels.embedding import EmbeddingGrad
+from kernelry_fused.portable.rows import threads_for
 
 # A small table alone gives too few threads, so the ids are cut into runs that are summed apart.
 _THREADS_WANTED = 1 << 20
@@ -33,15 +34,50 @@ def _link(i: kp.Value, ids: kp.Input, *, rows: int, run: int) -> kp.Value:
     return kp.where(is_place & ((i + 1) % run == 0), ids.size, found)
 
 
-def _sum_chain(i: kp.Value, dy: kp.Input, links: kp.Input, *, run: int) -> kp.Value:
-    places = dy.shape[0]
-    chain, column = divmod(i, dy.shape[1])
-    place, total = kp.var(links[places + chain]), kp.var(0.0)
+def _chain_sum(
+    dy: kp.Input, links: kp.Input, first: kp.Value, column: kp.Value, run: int
+) -> kp.Value:
+    place, total = kp.var(first), kp.var(0.0)
     for _ in kp.range(run):
-        kp.break_if(place >= places)
+        kp.break_if(place >= dy.shape[0])
         total += dy[place, column]
         place.set(links[place])
     return total
+
+
+def _sum_chain(i: kp.Value, dy: kp.Input, links: kp.Input, *, run: int) -> kp.Value:
+    chain, column = divmod(i, dy.shape[1])
+    return _chain_sum(dy, links, links[dy.shape[0] + chain], column, run)
+
+
+def _find_firsts(group: kp.Group, ids: kp.Input, firsts: kp.Output) -> None:
+    place = group.id * group.threads + group.thread
+    row = ids.get(place, -1)
+    with kp.when((row >= 0) & (row < firsts.size)):
+        firsts.atomic_min(row, place)
+
+
+def _sum_from_first(
+    i: kp.Value, dy: kp.Input, ids: kp.Input, links: kp.Input, firsts: kp.Input
+) -> kp.Value:
+    place, column = divmod(i, dy.shape[1])
+    is_first = firsts.get(ids[place], -1) == place
+    return _chain_sum(dy, links, kp.where(is_first, place, ids.size), column, ids.size)
+
+
+def _row_of_first(i: kp.Value, sums: kp.Input, firsts: kp.Input) -> kp.Value:
+    row, column = divmod(i, sums.shape[1])
+    return sums.get((firsts[row], column))
+
+
+def _for_few_ids(plan: kp.Plan, dy: kp.Array, ids: kp.Array, rows: int) -> kp.Array:
+    """Sum at each id's first place. Most rows have no id, and then cost no search and no loop."""
+    threads = threads_for(plan, ids.size)
+    firsts = plan.full(kr.Meta((rows,), kr.int32), ids.size)
+    plan.group(_find_firsts, firsts, ids, groups=kp.ceil_div(ids.size, threads), threads=threads)
+    links = plan.map(_link, kr.Meta((ids.size,), kr.int32), ids, rows=rows, run=ids.size)
+    sums = plan.map(_sum_from_first, dy.meta, dy, ids, links, firsts)
+    return plan.map(_row_of_first, plan.call.output, sums, firsts)
 
 
 def _sum_runs(i: kp.Value, sums: kp.Input) -> kp.Value:
@@ -57,6 +93,9 @@ def embedding_grad(plan: kp.Plan, dy: kp.Array, ids: kp.Array, *, rows: int) -> 
     if not ids.size:
         return plan.full(table, 0.0)
     parts = max(1, min(_THREADS_WANTED // table.size, ids.size // _SHORTEST_RUN))
+    if parts == 1 and rows >= 2 * ids.size:
+        with plan.attempt():
+            return _for_few_ids(plan, dy.reshape((ids.size, -1)), ids.reshape((-1,)), rows)
     run = kp.ceil_div(ids.size, parts)
     links = plan.map(_link, kr.Meta((ids.size + parts * rows,), kr.int32), ids, rows=rows, run=run)
     partial = table if parts == 1 else kr.Meta((parts, table.size), wide_dtype(table.dtype))
