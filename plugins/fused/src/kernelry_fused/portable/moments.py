@@ -4,27 +4,19 @@ A group holds a part of a channel in registers, and sums about that part's own m
 sums are then moved to the channel's mean, which rounds as little as two passes would.
 """
 
-import functools
 import operator
-from collections.abc import Iterable, Sequence
 
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_fused.kernels.channels import View
 from kernelry_fused.kernels.checks import wide_dtype
-from kernelry_fused.portable.rows import group_sum, threads_for
+from kernelry_fused.portable.rows import group_sum, group_sums, threads_for
 
 _ELEMENTS_A_THREAD = 16
 
 # The rows of a table of statistics. The mean is FIRST + REST, for the reason in `first_along`, and
 # FACTOR is the weight over the deviation. The last two are the gradient's.
 FIRST, REST, VARIANCE, FACTOR, SHIFT, SLOPE = range(6)
-
-
-def _sums(columns: Iterable[Sequence[kp.Value]]) -> tuple[kp.Value, ...]:
-    """For each column of this thread's terms, the sum over the group."""
-    own = tuple(functools.reduce(operator.add, column) for column in columns)
-    return kp.group_reduce(own, lambda a, b: tuple(map(operator.add, a, b)))
 
 
 def _sum_part(
@@ -58,12 +50,12 @@ def _sum_part(
     if centres:
         values = less(values, x[channel * view.after])
         held = kp.minimum(count - start, group.threads * _ELEMENTS_A_THREAD)
-        mean = _sums([values])[0] / held.astype(float)
+        mean = group_sums([values])[0] / held.astype(float)
         values = less(values, mean)
     terms = [[each * each for each in values]]
     if slopes is not None:
         terms += [slopes, [*map(operator.mul, slopes, values)]]
-    results = mean, *_sums(terms)
+    results = mean, *group_sums(terms)
     with kp.when(group.thread == 0):
         for number, result in enumerate(results):
             parts[number, channel, part] = result
@@ -98,7 +90,7 @@ def _join_parts(
         if gradients:
             totals[1] += parts[2, channel, part]
             totals[2] += parts[3, channel, part] + gap * parts[2, channel, part]
-    squares, *others = _sums([each.get()] for each in totals)
+    squares, *others = group_sums([each.get()] for each in totals)
     scale = kp.rsqrt(squares * share + epsilon)
     factor = scale if weight is None else scale * weight[channel]
     with kp.when(group.thread == 0):

@@ -20,7 +20,7 @@ from kernelry_fused.kernels.normalization import (
     is_centred,
 )
 from kernelry_fused.portable import moments
-from kernelry_fused.portable.rows import sum_rows, threads_for
+from kernelry_fused.portable.rows import group_sums, sum_rows, threads_for
 
 _MOST_COLUMNS_A_THREAD = 32
 _LANES = 4
@@ -68,9 +68,8 @@ class _Share:
         return [(first + start, (start < self.width) & (first < x.size)) for start in self._starts]
 
     @kp.fast_math()
-    def mean(self, values: Iterable[kp.Value]) -> kp.Value:
-        own = functools.reduce(operator.add, values)
-        return kp.group_reduce(own, operator.add, self.team_size) * (1 / self.width)
+    def means(self, *rows: Iterable[kp.Value]) -> list[kp.Value]:
+        return [each * (1 / self.width) for each in group_sums(rows, self.team_size)]
 
     def over_teams(self, values: Sequence[kp.Value]) -> Sequence[kp.Value]:
         """For each of this thread's columns, the sum of all teams' values."""
@@ -95,11 +94,12 @@ class _Share:
         shift: kp.Operand = 0.0
         if is_centred(call):
             values = self._less(values, first := x.get(row * self.width))  # See `first_along`.
-            values = self._less(values, rest := self.mean(values))
+            values = self._less(values, rest := self.means(values)[0])
             shift = first + rest
         # Only those two subtractions must stay as they are written.
         with kp.fast_math():
-            scale = kp.rsqrt(self.mean(value * value for value in values) + call.attrs["epsilon"])
+            (variance,) = self.means(value * value for value in values)
+            scale = kp.rsqrt(variance + call.attrs["epsilon"])
             return [value * scale for value in values], shift, scale
 
     def restored(
@@ -162,8 +162,8 @@ def _backward(
                 for total, term in zip(sums, map(operator.mul, upstream, standard), strict=True):
                     total += term
             weighted = list(map(operator.mul, upstream, weights))
-            along = share.mean(map(operator.mul, weighted, standard))
-            shift = share.mean(weighted) if is_centred(norm) else 0.0
+            terms = [[*map(operator.mul, weighted, standard)], *[weighted] * is_centred(norm)]
+            along, shift, *_ = *share.means(*terms), kp.value(0.0)
             pairs = zip(weighted, standard, strict=True)
             share.store(dx, row, [(w - shift - s * along) * scale for w, s in pairs])
     for column, part in zip(share.columns, share.over_teams(sums), strict=True):

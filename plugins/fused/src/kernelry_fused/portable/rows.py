@@ -1,8 +1,9 @@
 """What kernels that give each row a workgroup share."""
 
+import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import kernelry as kr
 import kernelry_portable as kp
@@ -32,6 +33,14 @@ def group_sum(value: kp.Value) -> kp.Value:
     """The sum over the group's threads, for each of them."""
     total: kp.Value = kp.group_reduce(value, operator.add)
     return total
+
+
+def group_sums(
+    columns: Iterable[Iterable[kp.Value]], width: int | None = None
+) -> tuple[kp.Value, ...]:
+    """For each column of this thread's terms, the sum over `width` threads, in one exchange."""
+    own = tuple(functools.reduce(operator.add, column) for column in columns)
+    return kp.group_reduce(own, lambda a, b: tuple(map(operator.add, a, b)), width)
 
 
 def softmax_terms(
