@@ -241,6 +241,14 @@ def test_tiles_are_staged_in_less_shared_memory_where_there_is_less(tiles, check
     check_attention(tiles, np.float32, 41, 32, 32, 2e-6)
 
 
+def test_sizes_that_only_count_tiles_or_trips_share_a_program():
+    dialect = DIALECTS["opaque"](kp.dialects()["opencl"])
+    shapes = [[(rows, inner), (inner, 256)] for rows, inner in [(512, 128), (320, 256)]]
+    metas = ([kr.Meta(shape, kr.float16) for shape in pair] for pair in shapes)
+    (source,) = {kp.source("BatchMatMul", pair, dialect=dialect) for pair in metas}
+    assert "multiply(" in source
+
+
 def past_the_end(group, x, y):
     y[kp.columns(8)] = x[kp.columns(8) + 1]
 

@@ -6,7 +6,7 @@ Indices come out in their normal form, which shows where neighbours share a vect
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from typing import TypeAlias
 
 from kernelry_portable.language import arithmetic, integers, packing
@@ -22,6 +22,7 @@ Held: TypeAlias = dict[tuple[int, int], Node]
 
 # The elements of 16 bits in one 16-byte access.
 ALIGNMENT = 8
+_LINEAR = ("add", "subtract", "multiply", "negate", "assume", "bitcast")
 
 
 class Elements:
@@ -34,19 +35,19 @@ class Elements:
         wanted: Where it is false, nothing is loaded.
     """
 
-    def __init__(self, groups: int) -> None:
+    def __init__(self, groups: int, aligning: Container[Node]) -> None:
         self.known: dict[Node, Node] = {}
         self.held: dict[Node, Held] = {}
         self.stored: dict[Node, Callable[[Place], Value]] = {}
         self.wanted = value(True)
-        self._groups = groups
+        self._groups, self._aligning = groups, aligning
         self._computed: dict[tuple[Node, Node | None, Node | None], Node] = {}
         self._vectors: dict[tuple[Input, Node, Node], tuple[Value, ...]] = {}
         self._orders: dict[Node, list[Node]] = {}
 
     def ahead(self, loop: Node, counter: Value, wanted: Value) -> Elements:
         """Return the elements of another trip of a loop, whose body is yet to be lowered."""
-        twin = Elements(self._groups)
+        twin = Elements(self._groups, self._aligning)
         twin.known, twin.stored = {**self.known, loop: counter.node}, self.stored
         twin.wanted = wanted
         return twin
@@ -96,7 +97,9 @@ class Elements:
             return self.known[node]
         if node in self.held:
             return self.held[node][place.offsets(node.shape)]
-        return self._computed[_key(node, place)] if node.block else _leaf(node)
+        return (
+            self._computed[_key(node, place)] if node.block else _leaf(node, node in self._aligning)
+        )
 
     def _compute(self, node: Node, place: Place) -> Node:
         if node in self.stored:
@@ -137,6 +140,20 @@ class Elements:
         return vector[lane]
 
 
+def aligning(nodes: Sequence[Node]) -> set[Node]:
+    """Return the values on whose factors the alignment of a tile's indices may depend."""
+    found: set[Node] = set()
+    for node in reversed(nodes):
+        is_aligned = node.op == "multiply" and any(
+            arg.op == "constant" and arg.detail % ALIGNMENT == 0 for arg in node.args
+        )
+        if node in found and node.op == "loop":
+            found.update(node.args[::2])
+        elif node.shape != SCALAR or (node in found and node.op in _LINEAR and not is_aligned):
+            found.update(node.args)
+    return found
+
+
 def is_true(condition: Value) -> bool:
     return arithmetic.is_constant(condition.node, True)
 
@@ -152,12 +169,12 @@ def _key(node: Node, place: Place) -> tuple[Node, Node | None, Node | None]:
     return node, place.row.node if rows > 1 else None, place.column.node if columns > 1 else None
 
 
-def _leaf(node: Node) -> Node:
+def _leaf(node: Node, aligns: bool) -> Node:
     builder = current()
     assert node.dtype is not None
     if node.op == "constant":
         return builder.constant(node.detail, node.dtype)
-    if node.dtype != INT32:
+    if node.dtype != INT32 or not aligns:
         return builder.leaf("argument", node.dtype, node.detail, node)
     # Showing a size's factor lets indices prove their alignment, at the cost of a program for each.
     factor = next(each for each in (ALIGNMENT, LANES, 1) if node.detail % each == 0)

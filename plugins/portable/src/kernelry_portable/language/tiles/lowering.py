@@ -10,7 +10,7 @@ from kernelry_portable.language import integers
 from kernelry_portable.language.builder import current
 from kernelry_portable.language.groups import barrier
 from kernelry_portable.language.ir import INT32, READS, SCALAR, Block, Node, Shape
-from kernelry_portable.language.tiles.elements import Elements, Held
+from kernelry_portable.language.tiles.elements import Elements, Held, aligning
 from kernelry_portable.language.tiles.layouts import Layout, Place
 from kernelry_portable.language.tiles.operands import Operands
 from kernelry_portable.language.tiles.panels import Form, Scratch
@@ -32,7 +32,7 @@ class Lowering:
 
     def __init__(self, survey: Survey, layout: Layout, groups: int, shared_bytes: int) -> None:
         self._survey, self._layout = survey, layout
-        self._elements, self._scratch = Elements(groups), Scratch()
+        self._elements, self._scratch = Elements(groups, aligning(survey.nodes)), Scratch()
         self._staging = plan_staging(survey, layout, shared_bytes)
         self._operands = Operands(survey, layout, self._staging, self._elements, self._scratch)
         self._products = Products(

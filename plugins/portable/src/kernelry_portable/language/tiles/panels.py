@@ -161,7 +161,7 @@ class Panel:
         """Load a run of a tile into registers, and return what stores it."""
         if source := self._as_such("matrix_fetch", run, node, elements):
             fetched = instruction("matrix_fetch", *source, memory=node.detail.memory)
-            return functools.partial(self._write, "matrix_put", run, fetched, source[1])
+            return functools.partial(self._write, "matrix_put", run, fetched)
         # What is computed from the loads would wait for them, so that comes with the store.
         reads = [each for each in elements.sources(node) if each.op == "tile_read"]
         for read, place in itertools.product(reads, run.places):
