@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import signal
+import threading
 import weakref
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_portable.runtime import backend as runtime
+from kernelry_portable.runtime import programs
 
 
 class QueueingBackend(kp.ShaderBackend):
@@ -100,6 +101,37 @@ def test_a_program_in_use_is_not_compiled_again(stranger):
     assert stranger.program(kp.Shader("kept", ())) is program
 
 
+def test_a_shader_is_built_while_the_next_is_still_being_made(stranger, monkeypatch):
+    monkeypatch.setattr(QueueingBackend, "compiles_in_parallel", True)
+    has_begun = threading.Event()
+    monkeypatch.setattr(stranger, "midway", lambda method: has_begun.set())
+
+    def shaders():
+        yield kp.Shader("first", ())
+        assert has_begun.wait(60)
+        yield kp.Shader("second", ())
+
+    stranger.precompile(shaders())
+    has_begun.clear()
+    for source in ("first", "second"):
+        stranger.program(kp.Shader(source, ()))
+    assert not has_begun.is_set()
+
+
+@pytest.mark.parametrize("was_enabled", [False, True])
+def test_a_trace_that_fails_leaves_the_collector_as_it_was(launch, checked, was_enabled):
+    def planner(plan):
+        return plan.map(lambda i: 1 / 0, plan.call.outputs)
+
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        with pytest.raises(ZeroDivisionError):
+            launch(planner, [((1,), "int32")], target=checked)
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()
+
+
 def test_tables_are_bounded_but_last_while_they_are_held(stranger):
     kept = stranger.table(np.arange(5, dtype=np.int32))
     for number in range(1000):
@@ -121,16 +153,16 @@ def test_ctrl_c_waits_for_a_strangers_driver_and_loses_no_buffer(stranger, metho
 
 
 def test_a_driver_frees_dropped_programs_and_goes_on(gpu_backend, monkeypatch):
-    monkeypatch.setattr(runtime, "_IDLE_PROGRAMS", 1)
+    monkeypatch.setattr(programs, "_IDLE_PROGRAMS", 1)
     device, meta = kr.find_backend_factory(gpu_backend)(), kr.Meta((), kr.int32)
     shader = kp.Shader("", (kp.Binding("result", kr.int32, writable=True),))
-    results, programs = [device.empty(meta) for _ in range(6)], []
+    results, built = [device.empty(meta) for _ in range(6)], []
     for number, result in enumerate(results):
         source = device.self_test.replace("NUMBER", str(number))
         program = device.program(dataclasses.replace(shader, source=source))
         program.prepare((), (1,))(result)
-        programs.append(weakref.ref(program))
-    assert [each() for each in programs[:3]] == [None] * 3
+        built.append(weakref.ref(program))
+    assert [each() for each in built[:3]] == [None] * 3
     assert [device.download(result, meta) for result in results] == list(range(6))
     device.close()
 

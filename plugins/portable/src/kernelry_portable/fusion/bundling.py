@@ -57,6 +57,15 @@ def bundle(
     return [_as_one(each.pieces, room[each.program], backend) for each in ordered]
 
 
+def is_alone(piece: Printed, backend: ShaderRuntime) -> bool:
+    """Whether a launch is of a kind or a size that is never bundled."""
+    return (
+        any(piece.ranges)
+        or piece.seconds * _MOST_COPIES > LONGEST_SECONDS
+        or sum(backend.stored_bytes(slot.meta) for slot in piece.slots) > _LARGEST_BYTES
+    )
+
+
 class _Bundler:
     def __init__(self, lasting: Container[Slot], backend: ShaderRuntime) -> None:
         self.bundles: list[_Bundle] = []
@@ -86,11 +95,7 @@ class _Bundler:
 
     def _key(self, piece: Printed | Opaque) -> Hashable:
         """Return what the launches of a bundle have in common; None for one that stays alone."""
-        if isinstance(piece, Opaque) or any(piece.ranges):
-            return None
-        if piece.seconds * _MOST_COPIES > LONGEST_SECONDS:
-            return None
-        if sum(self._backend.stored_bytes(slot.meta) for slot in piece.slots) > _LARGEST_BYTES:
+        if isinstance(piece, Opaque) or is_alone(piece, self._backend):
             return None
         return piece.shader, repr(piece.scalars), piece.grid
 

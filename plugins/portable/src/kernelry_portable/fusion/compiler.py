@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import kernelry as kr
-from kernelry_portable.fusion.bundling import bundle
+from kernelry_portable.fusion.bundling import bundle, is_alone
 from kernelry_portable.fusion.families import Families, family_of
 from kernelry_portable.fusion.graph import Graph, read_record
 from kernelry_portable.fusion.grouping import Grouping
 from kernelry_portable.fusion.printing import Opaque, Printer
-from kernelry_portable.fusion.sharing import Sharing
+from kernelry_portable.fusion.sharing import Sharing, is_light
 from kernelry_portable.kernel_function import PortableKernel
 from kernelry_portable.planning.execution import bind_tasks
 from kernelry_portable.planning.long_launches import timed_parts
@@ -19,12 +19,14 @@ from kernelry_portable.planning.proven import target_of
 from kernelry_portable.planning.scheduling import Printed, Task, place_slots, seconds_of
 from kernelry_portable.runtime.backend import ShaderRuntime
 from kernelry_portable.runtime.interface import Buffer, Step
+from kernelry_portable.runtime.lifetimes import without_collections
 from kernelry_portable.runtime.scratch import Scratch
 
 # So few gain nothing from being bound ahead, which would take scratch of their own.
 _FEW_LAUNCHES = 12
 
 
+@without_collections
 def compile_record(
     record: kr.Record, backend: ShaderRuntime, families: Families, sharing: Sharing
 ) -> kr.Program:
@@ -33,15 +35,7 @@ def compile_record(
     graph = read_record(record, backend, target)
     with backend.lock:
         families.loosen(record, graph)
-    grouping = Grouping(graph, target)
-    printer = Printer(grouping, graph.constants, backend)
-    printer.join_tails(grouping.kernels)
-    pieces: list[Printed | Opaque] = []
-    printed = [piece for kernel in grouping.kernels for piece in printer.launches(kernel)]
-    for piece in sharing.share(printed, backend):
-        pieces += timed_parts(piece, backend) if isinstance(piece, Printed) else [piece]
-    pieces = bundle(pieces, {*graph.inputs, *graph.outputs}, backend)
-    backend.precompile(piece.shader for piece in pieces if isinstance(piece, Printed))
+    pieces = _compiled(graph, Grouping(graph, target), backend, sharing)
     tasks: list[Task] = []
     for piece in pieces:
         tasks += piece.prepare(backend) if isinstance(piece, Printed) else piece.tasks
@@ -56,6 +50,32 @@ def compile_record(
         for step in record.steps
     )
     return _Replay(backend, graph, tasks, family_of(record) if is_planned else object())
+
+
+def _compiled(
+    graph: Graph, grouping: Grouping, backend: ShaderRuntime, sharing: Sharing
+) -> list[Printed | Opaque]:
+    """Return the launches in order. The slowest programs are built while others are traced."""
+    printer = Printer(grouping, graph.constants, backend)
+
+    def timed(pieces: Iterable[Printed | Opaque]) -> Iterator[Printed | Opaque]:
+        for piece in pieces:
+            yield from timed_parts(piece, backend) if isinstance(piece, Printed) else [piece]
+
+    with backend._building() as start:
+        for kernel in (each for each in grouping.kernels if not each.stages[0].native):
+            for piece in timed(printer.launches(kernel)):
+                # Neither sharing nor bundling will change such a program.
+                if isinstance(piece, Printed) and not is_light(piece) and is_alone(piece, backend):
+                    start(piece.shader)
+        printer.join_tails(grouping.kernels)
+        printed = [piece for kernel in grouping.kernels for piece in printer.launches(kernel)]
+        shared = [*timed(sharing.share(printed, backend))]
+        pieces = bundle(shared, {*graph.inputs, *graph.outputs}, backend)
+        for piece in pieces:
+            if isinstance(piece, Printed):
+                start(piece.shader)
+    return pieces
 
 
 class _Launches:

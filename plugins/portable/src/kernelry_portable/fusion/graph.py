@@ -11,7 +11,7 @@ import kernelry as kr
 from kernelry_portable.fusion.profiles import Profile, profile
 from kernelry_portable.kernel_function import PortableKernel
 from kernelry_portable.language.indexing import ceil_div
-from kernelry_portable.language.ir import INT32, LANES
+from kernelry_portable.language.ir import INT32, LANES, Trace
 from kernelry_portable.planning.lowering import copy_element
 from kernelry_portable.planning.passes import Array, Pass, Slot, Target, map_arguments
 from kernelry_portable.planning.scheduling import Task
@@ -119,8 +119,9 @@ class _Reader:
         if isinstance(kernel, PortableKernel):
             planned = kernel.planned(call)
             renamed = Renaming(zip(planned.inputs, inputs, strict=True))
+            programs = {each.whole: each.program for each in planned.launches}
             for work in planned.passes:
-                self.add_pass(work, renamed)
+                self.add_pass(work, renamed, programs.get(work))
             return [renamed[slot] for slot in planned.outputs]
         slots, native = [*inputs, *outputs], None
         if hasattr(kernel, "plan"):
@@ -142,11 +143,11 @@ class _Reader:
         self.add_pass(Pass("Copy", copy_element, [source], {}, [result]), renamed)
         return renamed[result.slot]
 
-    def add_pass(self, original: Pass, renamed: Renaming) -> None:
+    def add_pass(self, original: Pass, renamed: Renaming, program: Trace | None = None) -> None:
         if original.is_empty:
             return
         if original not in self.profiles:
-            self.profiles[original] = profile(original, self.target)
+            self.profiles[original] = profile(original, self.target, program)
         work = replace(
             original,
             arguments=map_arguments(renamed.array, original.arguments),

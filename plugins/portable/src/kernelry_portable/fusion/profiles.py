@@ -17,6 +17,7 @@ from kernelry_portable.language.ir import (
     DType,
     Node,
     Storage,
+    Trace,
     count_trips,
 )
 from kernelry_portable.language.operations import OPTIONAL
@@ -26,6 +27,8 @@ from kernelry_portable.planning.tracing import Tracer
 _FREE = frozenset({"index", "assume", "lane", "bitcast", "read", "store", "store4"})
 _SLOW = (OPTIONAL.keys() - {"fma", "isnan", "ceil", "trunc", "rint"}) | {"exp", "divide", "sqrt"}
 _SLOW_COST = 8
+# With its sizes compiled in, a program may lose a branch or a load. A long one hardly changes.
+_LONGEST_TRACED_AGAIN = 400
 
 
 class Usage(NamedTuple):
@@ -94,13 +97,23 @@ class _AsTheyAre(Storages):
         return in_words(dtype) if word_of(dtype) in current().paired else plain(dtype)
 
 
-def profile(work: Pass, target: Target) -> Profile:
-    """Trace a pass as if no tensor outgrew a binding or was encoded, and sum up what it does."""
+def _trace(work: Pass, target: Target, planned: Trace | None) -> Trace:
+    """Trace a pass as if no tensor outgrew a binding or was encoded, unless its plan has."""
+    if planned and sum(1 for _ in planned.body.walk()) > _LONGEST_TRACED_AGAIN:
+        whole = (
+            m.storage == plain(m.dtype) and m.size == m.source.slot.size for m in planned.buffers
+        )
+        if all(whole):
+            return planned
     limits = replace(target.limits, binding_bytes=1 << 40)
     roomy = replace(target, limits=limits, storages=_AsTheyAre())
     tracer = Tracer(replace(work, specialize=True), roomy)
-    size = int(work.outputs[0].size)
-    program = tracer.group() if work.threads else tracer.map(work.outputs, range(size))
+    return tracer.group() if work.threads else tracer.map(work.outputs, range(work.outputs[0].size))
+
+
+def profile(work: Pass, target: Target, planned: Trace | None = None) -> Profile:
+    """Sum up what a pass does. `planned` is its program, if it has just one."""
+    program, size = _trace(work, target, planned), int(work.outputs[0].size)
     threads = program.count * (program.threads or 1)
     result = Profile(threads, has_loops=count_trips(program.body.nodes) > 0)
     read_back: set[Slot] = set(work.updated)

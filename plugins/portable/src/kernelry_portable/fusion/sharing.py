@@ -59,7 +59,7 @@ class Sharing:
     ) -> list[Printed | Opaque]:
         """Return launches with the same effect. Their traces are changed in place."""
         dialect, limits = backend.dialect, backend.limits
-        light = {p.lowered: p for p in pieces if isinstance(p, Printed) and _is_light(p)}
+        light = {p.lowered: p for p in pieces if isinstance(p, Printed) and is_light(p)}
         outlines = {each: _outline(each.program, dialect._natives) for each in light}
         with backend.lock:
             histories = {each: self._note(*outlines[each]) for each in light}
@@ -89,7 +89,8 @@ class Sharing:
         return history
 
 
-def _is_light(piece: Printed) -> bool:
+def is_light(piece: Printed) -> bool:
+    """Whether a launch is bound by memory or by its start, and so may share its program."""
     operations, moved = piece.cost
     return operations <= max(_MOST_OPERATIONS_A_BYTE * moved, _FEW_OPERATIONS) and not any(
         node.unrolled or node.fields for node in piece.lowered.program.body.walk()

@@ -113,6 +113,10 @@ class Builder:
         self.codes: dict[tuple[Any, Node], tuple[Any, ...]] = {}
         #: Gives the `Input` for the bytes and the dtype of a table. The tracer sets it.
         self.bind_table: Callable[[bytes, DType], Any]
+        #: For the atoms and coefficients of an index, the node of their sum.
+        self.sums: dict[Hashable, Node] = {}
+        #: The int32 constants, which are asked for most of all.
+        self.integers: dict[int, Node] = {}
         self._known: dict[Hashable, Node] = {}
         self._serial = 0
 
@@ -179,6 +183,10 @@ class Builder:
 
     def pure(self, op: str, dtype: DType, *args: Node, detail: Any = None) -> Node:
         """Return a node that depends on its operands alone: folded, reused or new."""
+        key = (op, dtype, args, detail)
+        if (node := self._known.get(key)) and node.block and node.block.is_open:
+            node.is_fast &= self.is_fast
+            return node
         foldable = (op in OPERATIONS or op in ("cast", "bitcast")) and dtype.kind != "c"
         if foldable and all(arg.op == "constant" for arg in args):
             with np.errstate(all="ignore"):
@@ -190,11 +198,7 @@ class Builder:
             paired = dtype if dtype in self.paired else args[-1].dtype
             assert paired is not None
             return ON_PAIRS[op, paired.kind](dtype, *args)
-        key = (op, dtype, args, detail)
-        node = self._known.get(key)
-        if node is None or not (node.block and node.block.is_open):
-            node = self._known[key] = self.append(op, dtype, *args, detail=detail)
-        node.is_fast &= self.is_fast
+        node = self._known[key] = self.append(op, dtype, *args, detail=detail)
         return node
 
     def spread(self, node: Node, *operands: Node) -> Node:
@@ -210,7 +214,8 @@ class Builder:
     def restart(self) -> list[Node]:
         """Take the top-level nodes out, for a transformation to put back those that it keeps."""
         nodes, self.root.nodes = self.root.nodes, []
-        self._known.clear()
+        for known in (self._known, self.sums, self.integers):
+            known.clear()
         return nodes
 
     def is_visible(self, node: Node) -> bool:

@@ -16,14 +16,17 @@ _MOST_TERMS = 12
 
 
 def constant(number: int) -> Node:
-    return current().constant(_wrap(number), INT32)
+    builder = current()
+    if (node := builder.integers.get(number)) is None:
+        node = builder.integers[number] = builder.constant(_wrap(number), INT32)
+    return node
 
 
 def bounded(node: Node, low: int, high: int, *sources: Node) -> Node:
     """Record a new node's range, which follows from those of `sources`, unless it overflows."""
     if node.op != "constant" and low >= LOWEST and high <= HIGHEST:
         node.low, node.high = low, high
-        node.fixed = all(source.fixed for source in sources)
+        node.fixed = False not in [source.fixed for source in sources]
     return node
 
 
@@ -50,7 +53,7 @@ def add(a: Node, b: Node, sign: int = 1) -> Node:
     (terms, offset), (other_terms, other_offset) = form(a), form(b)
     if len(terms) + len(other_terms) > _MOST_TERMS:
         return _join(a, b, sign)
-    terms = dict(terms)
+    terms = dict(terms) if other_terms else terms
     for atom, coefficient in other_terms.items():
         terms[atom] = terms.get(atom, 0) + sign * coefficient
     return _build(terms, offset + sign * other_offset)
@@ -161,23 +164,31 @@ def _divided(a: Node, factor: int) -> Node:
 
 
 def _build(terms: Terms, offset: int) -> Node:
-    terms = {atom: _wrap(k) for atom, k in terms.items() if _wrap(k)}
-    offset = _wrap(offset)
-    if rejoined := _rejoin(terms, offset):
-        return rejoined
-    total: Node | None = None
-    # Older atoms come first, so that a loop shares the part that it does not change.
-    for atom, k in sorted(terms.items(), key=lambda term: (term[1] < 0, term[0].serial)):
-        sign = -1 if total is not None and LOWEST < k < 0 else 1
-        part = atom if k * sign == 1 else _product(atom, constant(k * sign))
-        total = part if total is None else _join(total, part, sign)
-    if total is None:
+    terms = {atom: wrapped for atom, k in terms.items() if (wrapped := _wrap(k))}
+    if not terms:
         return constant(offset)
+    builder, offset = current(), _wrap(offset)
+    # Most indices differ from an earlier one only in their offset.
+    key = builder.is_fast, *terms.items()
+    if (total := builder.sums.get(key)) is None or not builder.is_visible(total):
+        if rejoined := _rejoin(terms, offset):
+            return rejoined
+        total = builder.sums[key] = _sum(terms)
     if offset:
         sign = -1 if LOWEST < offset < 0 else 1
         total = _join(total, constant(offset * sign), sign)
     if total not in terms:
         total.terms, total.offset = terms, offset
+    return total
+
+
+def _sum(terms: Terms) -> Node:
+    # Older atoms come first, so that a loop shares the part that it does not change.
+    (atom, k), *others = sorted(terms.items(), key=lambda term: (term[1] < 0, term[0].serial))
+    total = atom if k == 1 else _product(atom, constant(k))
+    for atom, k in others:
+        sign = -1 if LOWEST < k < 0 else 1
+        total = _join(total, atom if k * sign == 1 else _product(atom, constant(k * sign)), sign)
     return total
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kernelry_portable.language import arithmetic
+from kernelry_portable.language import arithmetic, integers
 from kernelry_portable.language.builder import current, mistake
 from kernelry_portable.language.formats import Format, find_format, format_of
 from kernelry_portable.language.ir import (
@@ -262,6 +262,8 @@ def as_node(operand: Any, dtype: DType | None) -> Node:
                 f" .astype(kp.{dtype})"
             )
         return operand.node
+    if type(operand) is int and dtype is INT32 and abs(operand) < 2**31:  # By far the commonest.
+        return integers.constant(operand)
     if not isinstance(operand, _NUMBERS):
         hint = "; index it first, as in x[i]" if hasattr(operand, "shape") else ""
         raise mistake(f"expected a traced value or a number but got {type(operand).__name__}{hint}")

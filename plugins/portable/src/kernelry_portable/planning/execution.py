@@ -58,7 +58,7 @@ def run_in_numpy(
             arrays[slot] = fresh(slot.size, slot.dtype) if slot.table is None else slot.table
         return arrays[slot]
 
-    for program, _ in planned.launches:
+    for program, *_ in planned.launches:
         buffers = {}
         for memory in program.buffers:
             slot, first = memory.source
@@ -72,7 +72,7 @@ def run_in_numpy(
 
 
 def _require_written(planned: Planned, sanitiser: Sanitiser) -> None:
-    memories = {m.source: m for program, _ in planned.launches for m in program.buffers}
+    memories = {m.source: m for program, *_ in planned.launches for m in program.buffers}
     for place, slot in enumerate(planned.outputs):
         windows = [window for window in memories if window.slot is slot] or [Window(slot, 0)]
         for window in windows if slot.size else ():

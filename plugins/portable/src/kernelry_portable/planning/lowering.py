@@ -27,10 +27,11 @@ _MOST_ELEMENTS = 2**31 - 2**20
 
 
 class Lowered(NamedTuple):
-    """A program, and what profiles call it."""
+    """A program, and what profiles call it. `whole` is the group pass that it does all of."""
 
     program: Trace
     name: str
+    whole: Pass | None = None
 
 
 def lower(work: Pass, target: Target) -> list[Lowered]:
@@ -118,7 +119,7 @@ def _lower_group(work: Pass, target: Target) -> list[Lowered]:
     program = Tracer(work, target).group()
     if len(program.arguments) >= limits.scalars and not work.specialize:
         return _lower_group(replace(work, specialize=True), target)
-    return [Lowered(program, work.name)]
+    return [Lowered(program, work.name, work)]
 
 
 def _lower_map(work: Pass, target: Target) -> list[Lowered]:

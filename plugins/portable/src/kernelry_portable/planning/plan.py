@@ -27,6 +27,7 @@ from kernelry_portable.planning.timing import time_launches
 from kernelry_portable.planning.tracing import definition_line
 from kernelry_portable.runtime.autotuning import Choice, rank
 from kernelry_portable.runtime.backend import ShaderRuntime
+from kernelry_portable.runtime.lifetimes import without_collections
 
 Body = Callable[..., Any]
 Destination = kr.Meta | Array
@@ -223,6 +224,7 @@ class Plan:
                     seconds[number] = time_launches(parts, backend)
         return seconds
 
+    @without_collections
     def _add(
         self,
         body: Body,

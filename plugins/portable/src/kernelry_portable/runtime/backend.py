@@ -1,43 +1,36 @@
-"""What every shader backend shares: its pool, its programs and the state of its device."""
+"""What every shader backend shares: its pool, its launches and the state of its device."""
 
 from __future__ import annotations
 
 import atexit
-import concurrent.futures
 import contextlib
-import contextvars
 import copy
 import ctypes
 import functools
 import inspect
-import itertools
 import os
-import threading
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar
 
 import numpy as np
 
 import kernelry as kr
 from kernelry_portable.rendering.dialect import Dialect
 from kernelry_portable.runtime.devices import Device, DeviceKind
-from kernelry_portable.runtime.interface import Buffer, Launch, Limits, Program, Shader, Step
-from kernelry_portable.runtime.lifetimes import Leases, LiveCache
+from kernelry_portable.runtime.interface import Buffer, Launch, Limits, Step
+from kernelry_portable.runtime.lifetimes import LiveCache
 from kernelry_portable.runtime.pacing import LONGEST_SECONDS, UNKNOWN_SECONDS, Pacer
 from kernelry_portable.runtime.pool import BufferPool
+from kernelry_portable.runtime.programs import ShaderPrograms
 from kernelry_portable.runtime.rates import Rates
 from kernelry_portable.runtime.scratch import Scratches
-from kernelry_portable.runtime.storage import ShaderStorage
-
-Item = TypeVar("Item")
-Built = TypeVar("Built")
 
 # These two bytes, repeated, are a NaN in every floating-point dtype and a huge integer.
 _POISON = np.uint16(0x7FFF)
 # How many are kept besides those that launches still use.
-_IDLE_PROGRAMS, _IDLE_TABLES = 128, 16
+_IDLE_TABLES = 16
 # In every subclass, these finish before Ctrl-C takes effect.
 _UNINTERRUPTED = (
     *("__init__", "devices", "close", "close_device", "compile_shader", "dedicate", "sequence"),
@@ -48,13 +41,11 @@ _UNINTERRUPTED = (
 _open_backends: weakref.WeakSet[ShaderRuntime] = weakref.WeakSet()
 
 
-class ShaderRuntime(ShaderStorage):
+class ShaderRuntime(ShaderPrograms):
     """All of `ShaderBackend` that the planner and the fuser build on."""
 
     self_test: ClassVar[str]
     """A shader that stores the integer `NUMBER` in its only binding, for `ShaderFactory` to try."""
-    compiles_in_parallel: ClassVar[bool] = False
-    """Whether several threads may be in `compile_shader` at once."""
     launches_are_interruptible: ClassVar[bool] = False
     """Whether an exception at any point of a launch leaves the backend sound. Otherwise Ctrl-C is
     held back during launches too, which costs each call a microsecond or two."""
@@ -84,13 +75,8 @@ class ShaderRuntime(ShaderStorage):
         self._device_names = [device.name for device in devices]
         self.device_name = devices[index].name
         self.emulated = devices[index].kind is DeviceKind.EMULATED
-        self.limits = limits
-        super().__init__(features, dialect_for)
-        self.lock = threading.RLock()
+        super().__init__(limits, features, dialect_for)
         self.timers: list[_Timer] = []
-        self._unusable = ""
-        self._leases = Leases()
-        self._programs: LiveCache[Shader, Program] = LiveCache(_IDLE_PROGRAMS)
         self._tables: LiveCache[bytes, Buffer] = LiveCache(_IDLE_TABLES)
         self._pacer = Pacer(self.flush, devices[index].kind)
         self.trusts_waits = "NVIDIA" in self.device_name and self._pacer.timeout is None
@@ -117,14 +103,6 @@ class ShaderRuntime(ShaderStorage):
     def create_buffer(self, capacity: int) -> Buffer:
         """Get memory from the driver, or raise `OutOfMemoryError` with the driver's words."""
 
-    @abstractmethod
-    def compile_shader(self, shader: Shader) -> Program:
-        """Call the driver's compiler, and raise `compile_error` if it refuses."""
-
-    @abstractmethod
-    def synchronize(self) -> None:
-        """Wait for all queued work."""
-
     def destroy_buffers(self, buffers: list[Buffer]) -> None:
         """Give memory back to the driver. Queued work may still use it."""
         self.synchronize()
@@ -138,54 +116,12 @@ class ShaderRuntime(ShaderStorage):
         """Return a launch like this one that is fastest when its buffers never change."""
         return launch
 
-    def release_with(self, owner: object, release: Callable[[], object]) -> None:
-        """Call `release` some time after `owner` has died, or else when the backend closes.
-
-        It runs under `lock`, and Ctrl-C waits for it. It must not refer to `owner`. Queued work
-        may still use what a launch owned, but not what a program of `program` did.
-        """
-        self._leases.add(owner, release)
-
     def wait_until(self, is_done: Callable[[], bool]) -> None:
         """Poll until all queued work is done. Long after that was due, count the device as lost."""
         try:
             self._pacer.wait_until(is_done)
         except kr.BackendError as error:
             raise self.lose(error) from None
-
-    @kr.uninterrupted
-    def program(self, shader: Shader) -> Program:
-        """Compile a shader, unless its program is in use or was so lately.
-
-        Raises:
-            CompileError: With the offending lines.
-            LimitError: If the shader needs more than the device has.
-        """
-        with self.lock:
-            self._leases.collect()
-            if (program := self._programs.get(shader)) is None:
-                self.check_usable()
-                shader.check(self.limits)
-                self._free_unused()
-                program = self._adopt(shader, self.compile_shader(shader))
-            return program
-
-    def _adopt(self, shader: Shader, program: Program) -> Program:
-        program._on_prepared = self._keep_for
-        self._programs.put(shader, program)
-        return program
-
-    def _keep_for(self, launch: Launch, program: Program) -> None:
-        # Queued work outlives its launch, so the program then goes back among the recent ones.
-        self._leases.add(launch, functools.partial(self._programs.put, program.shader, program))
-
-    @kr.uninterrupted
-    def _free_unused(self) -> None:
-        self._leases.collect()
-        if self._programs.is_overfull:
-            self.synchronize()
-            self._programs.evict()
-            self._leases.collect()
 
     def sequence(self, steps: Iterable[Step]) -> Callable[..., None]:
         """Bind steps ahead of time. The result takes the buffers that their integers index."""
@@ -233,38 +169,6 @@ class ShaderRuntime(ShaderStorage):
         """Let a kernel that has a `bind(call)` of its own supply its prepared closure."""
         bind_itself: Callable[..., Callable[..., Any]] | None = getattr(kernel_func, "bind", None)
         return bind_itself(call) if bind_itself else super().bind(kernel_func, call)
-
-    def precompile(self, shaders: Iterable[Shader]) -> None:
-        """Compile shaders that `program` is about to be asked for, at once if the driver can."""
-        if self.compiles_in_parallel:
-            waiting = iter(dict.fromkeys(shaders))
-            with self.lock:
-                self._free_unused()
-            # In rounds, between which Ctrl-C takes effect.
-            while batch := list(itertools.islice(waiting, 4 * (os.cpu_count() or 1))):
-                self._compile_together(batch)
-
-    @kr.uninterrupted
-    def _compile_together(self, shaders: list[Shader]) -> None:
-        with self.lock:
-            missing = [shader for shader in shaders if self._programs.get(shader) is None]
-        if missing:
-            self.check_usable()
-            for shader in missing:
-                shader.check(self.limits)
-            programs = self._at_once(self.compile_shader, missing)
-            with self.lock:
-                for shader, program in zip(missing, programs, strict=True):
-                    self._adopt(shader, program)
-
-    def _at_once(self, build: Callable[[Item], Built], items: Sequence[Item]) -> list[Built]:
-        """Apply a function that compiles to each item, in several threads if the driver can."""
-        # The threads may need the lock, which they could not get from a caller that holds it.
-        if not self.compiles_in_parallel or len(items) < 2 or cast(Any, self.lock)._is_owned():
-            return [*map(build, items)]
-        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-            contexts = [contextvars.copy_context() for _ in items]
-            return list(pool.map(lambda context, item: context.run(build, item), contexts, items))
 
     def allocate_all(self, sizes: Iterable[int]) -> list[Buffer]:
         """Return a buffer for each number of bytes, or none at all."""
@@ -374,10 +278,6 @@ class ShaderRuntime(ShaderStorage):
             "kr.close_backend or kr.reset"
         )
         return kr.BackendError(self._unusable)
-
-    def check_usable(self) -> None:
-        if self._unusable:
-            raise kr.BackendError(self._unusable)
 
 
 class _Timer:

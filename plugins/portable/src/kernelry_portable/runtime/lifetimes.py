@@ -1,15 +1,37 @@
 """When programs, tables and a driver's other objects are freed."""
 
 import contextlib
+import functools
+import gc
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import kernelry as kr
 
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
+Parameters = ParamSpec("Parameters")
+
+
+def without_collections(function: Callable[Parameters, Item]) -> Callable[Parameters, Item]:
+    """Put Python's collections of cycles off until a function has returned.
+
+    Tracing makes so many objects that it would set off several searches of the whole heap.
+    """
+
+    @functools.wraps(function)
+    def paused(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Item:
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
+            return function(*args, **kwargs)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+    return paused
 
 
 class Leases:

@@ -86,10 +86,12 @@ class Layout:
 
     def places(self, shape: Shape) -> dict[tuple[int, int], Place]:
         """Return the thread's elements of a tile, by their offsets."""
-        rows, columns = (
-            {at: self.first(axis) + at if size > 1 else value(0) for at in self.offsets(axis, size)}
-            for axis, size in enumerate(shape)
-        )
+
+        def along(axis: int, size: int) -> dict[int, Value]:
+            first = self.first(axis) if size > 1 else value(0)
+            return {at: first + at for at in self.offsets(axis, size)}
+
+        rows, columns = itertools.starmap(along, enumerate(shape))
         return {(i, j): Place(rows[i], columns[j]) for i in rows for j in columns}
 
     def run_length(self, axis: int) -> int:
