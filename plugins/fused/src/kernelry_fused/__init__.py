@@ -26,9 +26,12 @@ from kernelry_fused.functional import (
     split_qkv,
 )
 from kernelry_fused.kernels.loss import IGNORED_LABEL
+from kernelry_fused.quantized import QuantizedMatrix, linear
+from kernelry_fused.quantizing import quantize
 
 __all__ = [
     "IGNORED_LABEL",
+    "QuantizedMatrix",
     "append_to_cache",
     "attention",
     "batch_norm_training",
@@ -45,8 +48,10 @@ __all__ = [
     "global_norm",
     "group_norm",
     "layer_norm",
+    "linear",
     "masked_softmax",
     "matmul_gelu",
+    "quantize",
     "rms_norm",
     "rotary_embedding",
     "rotate_pairs",

@@ -1,0 +1,80 @@
+"""Products with weights that stay as they are stored: in one of GGUF's formats, or short floats."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import kernelry as kr
+from kernelry.authoring import require, run
+from kernelry_fused.kernels.checks import cast, product, require_floats, require_last_axis
+from kernelry_fused.kernels.formats import format_named
+
+_ROUNDINGS = ("float32", "float16", "bfloat16")
+
+
+class Sizes(NamedTuple):
+    """The facts of a call: [rows, inner] by [inner, columns]."""
+
+    rows: int
+    inner: int
+    columns: int
+
+
+def _require_words(words: kr.Meta, format: str, width: int) -> None:
+    length = format_named(format, width).plane_starts(width)[-1]
+    fits = words.dtype == kr.int32 and words.shape[1:] == (length,)
+    require(fits, f"rows of {width} weights in {format} must be int32 of shape [rows, {length}]")
+
+
+@kr.spec
+def Linear(
+    x: kr.Meta,
+    weights: kr.Meta,
+    *,
+    format: str = "",
+    width: int = 0,
+    transpose: bool = True,
+    rounding: str = "float32",
+) -> kr.Inferred:
+    """`x @ weights.T`, or `x @ weights` without `transpose`, in the dtype of `x`.
+
+    The weights are floats of any dtype, or with a `format` the words of a QuantizedMatrix of that
+    `width`. A device may first round both operands to the dtype of `x`, or, if that is float32, to
+    the one that `rounding` names. Sums are in float32 at least.
+    """
+    require_floats(x=x)
+    require_last_axis("x", x)
+    require(weights.ndim == 2, "weights must be a matrix")
+    require(rounding in _ROUNDINGS, f"rounding must be one of {_ROUNDINGS}, not {rounding!r}")
+    if format:
+        _require_words(weights, format, width)
+    else:
+        require_floats(weights=weights)
+    sides = weights.shape[0], width if format else weights.shape[1]
+    inner, columns = sides[::-1] if transpose else sides
+    require(x.shape[-1] == inner, f"x must have rows of {inner} elements, not {x.shape[-1]}")
+    facts = Sizes(x.size // inner, inner, columns)
+    return kr.Inferred(kr.Meta((*x.shape[:-1], columns), x.dtype), facts=facts)
+
+
+@kr.spec
+def QuantizedRows(words: kr.Meta, ids: kr.Index, *, format: str, width: int) -> kr.Inferred:
+    """The float32 row of a QuantizedMatrix for each id; zeros for an id that is out of range."""
+    _require_words(words, format, width)
+    output = kr.Meta((*ids.shape, width), kr.float32)
+    return kr.Inferred(output, index_limits={"ids": words.shape[0]})
+
+
+@kr.gradient(Linear)
+def _gradient(
+    call: kr.KernelCall, x: kr.Tensor, weights: kr.Tensor, output: kr.Tensor
+) -> Mapping[Any, Any]:
+    attrs = {**call.attrs, "transpose": not call.attrs["transpose"]}
+    if attrs["rounding"] == "float16":
+        attrs["rounding"] = "bfloat16"  # Gradients are often too small for float16.
+
+    def of_weights(dy: kr.Tensor) -> kr.Tensor:
+        pair = [kr.reshape(each, (call.facts.rows, each.shape[-1])) for each in (x, dy)]
+        left, right = pair if attrs["transpose"] else pair[::-1]
+        return cast(product(left, right, transpose_a=True), call.inputs["weights"].dtype)
+
+    return {"x": lambda dy: run(Linear, dy, weights, **attrs), "weights": of_weights}
