@@ -146,7 +146,7 @@ def test_every_variant_takes_batches_and_tails(opencl, monkeypatch, number, size
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "splits"), [(16, 14336, [2]), (16, 256, []), (65, 14336, [])]
+    ("rows", "columns", "splits"), [(16, 14336, [2, 1]), (16, 256, []), (65, 14336, [])]
 )
 def test_a_few_rows_by_a_large_matrix_are_also_timed_in_parts(rows, columns, splits):
     hopper = SimpleNamespace(nvidia_generation=9, limits=kp.Limits(True, compute_units=132))

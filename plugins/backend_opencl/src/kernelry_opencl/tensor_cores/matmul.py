@@ -95,9 +95,8 @@ def _choose(backend: "OpenCLBackend", problem: Problem) -> kp.Launches:
     if min(map(estimate, each_at_its_best)) > _LONGEST_SECONDS:
         raise kr.Declined("the product would take too long for one launch")
     ranked = kp.autotune(backend, ("tensor cores", problem), each_at_its_best, estimate, seconds)
-    if _waits_for_memory(problem):
+    if rivals := _for_memory(problem, backend):
         # The estimate counts products, and this one waits for its large operand.
-        rivals = [_filling(problem, backend.limits.compute_units, each) for each in THIN_VARIANTS]
         key = "thin on tensor cores", problem._replace(rows=(problem.rows - 1).bit_length())
         timed = kp.autotune(backend, key, dict.fromkeys([ranked[0], *rivals]), None, seconds)
         ranked = [timed[0], *ranked]
@@ -113,10 +112,14 @@ def _waits_for_memory(problem: Problem) -> bool:
     return is_thin and problem.metas[1].nbytes >= kp.LEAST_STREAMED_BYTES
 
 
-def _filling(problem: Problem, units: int, variant: Variant) -> tuple[Variant, int]:
-    """A variant, in as many parts as the device holds at once."""
-    tiles = problem.batch * math.ceil(problem.columns / variant.columns)
-    return variant, max(1, min(units * variant.resident // tiles, problem.inner // 512))
+def _for_memory(problem: Problem, backend: "OpenCLBackend") -> list[tuple[Variant, int]]:
+    """For such a product: the smallest tiles, in as many parts as the device holds at once."""
+    choices = []
+    for variant in THIN_VARIANTS if _waits_for_memory(problem) else ():
+        tiles = problem.batch * math.ceil(problem.columns / variant.columns)
+        splits = backend.limits.compute_units * variant.resident // tiles
+        choices.append((variant, max(1, min(splits, problem.inner // 512))))
+    return choices
 
 
 def _estimate(problem: Problem, units: int, rates: kp.Rates, choice: tuple[Variant, int]) -> float:
