@@ -78,6 +78,8 @@ def top_k(x: Operand, k: int, /, *, axis: int = -1) -> TopK:
     >>> top_k([3, 9, 1, 9], 3).indices.numpy()
     array([1, 3, 0], dtype=int32)
     """
+    if axis == -1 and (x := as_tensor(x)).ndim:
+        return TopK(*dispatch_many("TopK", (x,), {"k": k}))
     found = dispatch_many("TopK", (moveaxis(x, axis, -1),), {"k": k})
     return TopK(*(moveaxis(each, -1, axis) for each in found))
 
