@@ -72,7 +72,7 @@ def folder(tmp_path, text, on_cpu):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "llama"}, "only 'gpt2'"),
+        ({"model_type": "bert"}, "'bert', and only gpt2"),
         ({"activation_function": "relu"}, "activation_function"),
         ({"tie_word_embeddings": False}, "untied"),
         ({"layer_norm_epsilon": float("nan")}, "epsilon"),

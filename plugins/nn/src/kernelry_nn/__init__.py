@@ -1,4 +1,4 @@
-"""Layers, optimisers and GPT training for kernelry."""
+"""Layers, optimisers, language models and their training for kernelry."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -20,15 +20,21 @@ from kernelry_fused import (
 )
 
 if TYPE_CHECKING:
+    from kernelry_nn.decoder.config import DecoderConfig
+    from kernelry_nn.decoder.model import Decoder
+    from kernelry_nn.decoder.rotary import Rotary
     from kernelry_nn.errors import CheckpointError, TextError
+    from kernelry_nn.families.family import Family
     from kernelry_nn.generation import Sampling, generate
     from kernelry_nn.gpt import GPT, GPTConfig, KVCache, Mode
+    from kernelry_nn.language_model import LanguageModel
     from kernelry_nn.layers import Dropout, Embedding, LayerNorm, Linear, RMSNorm
     from kernelry_nn.modules.module import Module
     from kernelry_nn.norms import clip_by_global_norm, global_norm
     from kernelry_nn.optimizers import SGD, AdamW, LossScale, warmup_cosine
     from kernelry_nn.storage.loading import load
     from kernelry_nn.text.batches import Batch
+    from kernelry_nn.text.streaming import TextStream
     from kernelry_nn.text.tokenization import BytePairTokenizer, CharacterTokenizer
     from kernelry_nn.training.settings import Settings
     from kernelry_nn.training.trainer import Trainer
@@ -41,19 +47,25 @@ __all__ = [
     "BytePairTokenizer",
     "CharacterTokenizer",
     "CheckpointError",
+    "Decoder",
+    "DecoderConfig",
     "Dropout",
     "Embedding",
+    "Family",
     "GPTConfig",
     "KVCache",
+    "LanguageModel",
     "LayerNorm",
     "Linear",
     "LossScale",
     "Mode",
     "Module",
     "RMSNorm",
+    "Rotary",
     "Sampling",
     "Settings",
     "TextError",
+    "TextStream",
     "Trainer",
     "append_to_cache",
     "cached_attention",
@@ -76,6 +88,12 @@ __all__ = [
 ]
 # Every program that runs a kernel imports this package, so these wait for their first use.
 _MODULES = {
+    "decoder.config": ("DecoderConfig",),
+    "decoder.model": ("Decoder",),
+    "decoder.rotary": ("Rotary",),
+    "families.family": ("Family",),
+    "language_model": ("LanguageModel",),
+    "text.streaming": ("TextStream",),
     "errors": ("CheckpointError", "TextError"),
     "generation": ("Sampling", "generate"),
     "gpt": ("GPT", "GPTConfig", "KVCache", "Mode"),

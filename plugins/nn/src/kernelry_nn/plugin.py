@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import kernelry as kr
+from kernelry_nn import hookspecs  # noqa: F401 - declares the hooks.
 
 if TYPE_CHECKING:
     import typer

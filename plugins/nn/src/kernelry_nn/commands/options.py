@@ -25,7 +25,11 @@ def _tuning(*names: str, text: str) -> Any:
 
 
 Model = Annotated[
-    str, typer.Argument(help="A trained folder, or a Hugging Face GPT-2 name or folder.")
+    str, typer.Argument(help="A trained folder, or a Hugging Face name or folder, or a GGUF file.")
+]
+Quantize = Annotated[
+    str | None,
+    typer.Option(help="Pack float weights at load: Q8_0, Q6_K, Q5_K, Q5_0, Q4_K or Q4_0."),
 ]
 Backend = Annotated[
     str | None, typer.Option(help="Run here, and not on KERNELRY_BACKEND or the best that starts.")

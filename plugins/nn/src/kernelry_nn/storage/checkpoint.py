@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 import kernelry as kr
 from kernelry_nn.errors import CheckpointError
 from kernelry_nn.gpt import GPT, GPTConfig
+from kernelry_nn.language_model import LanguageModel
 from kernelry_nn.modules.module import load_variables
 from kernelry_nn.storage.journal import (
     BEST_WEIGHTS,
@@ -23,16 +24,8 @@ from kernelry_nn.storage.journal import (
     Journal,
     damaged,
 )
-from kernelry_nn.text.tokenization import TOKENIZERS, Tokenizer
+from kernelry_nn.text.tokenization import TOKENIZERS
 from kernelry_nn.training.settings import Settings
-
-
-class LanguageModel(NamedTuple):
-    """A model with its tokeniser. `chat` says that it was fine-tuned on conversations."""
-
-    gpt: GPT
-    tokenizer: Tokenizer
-    chat: bool = False
 
 
 @dataclass(frozen=True)

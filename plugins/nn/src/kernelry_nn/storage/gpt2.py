@@ -1,7 +1,5 @@
 """GPT-2 models in the layout of Hugging Face's `transformers`."""
 
-import contextlib
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +13,11 @@ from numpy.typing import NDArray
 import kernelry as kr
 from kernelry_nn.errors import CheckpointError
 from kernelry_nn.gpt import GPT, GPTConfig
-from kernelry_nn.storage.checkpoint import LanguageModel
-from kernelry_nn.storage.journal import TOKENIZER, WEIGHTS
+from kernelry_nn.language_model import LanguageModel
+from kernelry_nn.storage.hub import CONFIG, MERGES, VOCABULARY, read_json, weight_files
+from kernelry_nn.storage.journal import TOKENIZER
 from kernelry_nn.text.tokenization import BytePairTokenizer
 
-CONFIG = "config.json"
-_VOCABULARY, _MERGES = "vocab.json", "merges.txt"
-_INDEX, _SHARDS = f"{WEIGHTS}.index.json", "model-*-of-*.safetensors"
 _STORED_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
 
 _LAYER_NAMES = {
@@ -39,17 +35,9 @@ _TENSOR_NAME = re.compile(r"(?:transformer\.)?(?:h\.(\d+)\.)?(.+)\.(weight|bias)
 
 
 @dataclass(frozen=True)
-class _Index:
-    """The file of each tensor of a sharded model."""
-
-    weight_map: dict[str, str]
-
-
-@dataclass(frozen=True)
 class _Config:
     """The fields of config.json that decide the logits, with the defaults of `transformers`."""
 
-    model_type: str
     vocab_size: int = 50257
     n_positions: int = 1024
     n_embd: int = 768
@@ -63,8 +51,6 @@ class _Config:
     tie_word_embeddings: bool = True
 
     def translated(self) -> GPTConfig:
-        if self.model_type != "gpt2":
-            raise ValueError(f"its model_type is {self.model_type!r}, and only 'gpt2' is supported")
         if not self.scale_attn_weights or self.scale_attn_by_inverse_layer_idx:
             raise ValueError("it scales attention in a way that is not supported")
         if not self.tie_word_embeddings:
@@ -98,42 +84,16 @@ def parameter_name(name: str) -> str | None:
     return f"{block}{_LAYER_NAMES[found[2]]}.{found[3]}"
 
 
-def download(name: str) -> Path:
-    """The folder of a model from the Hugging Face hub, which is fetched once and then cached."""
-    from huggingface_hub import snapshot_download
-
-    wanted = CONFIG, WEIGHTS, _INDEX, _SHARDS, TOKENIZER, _VOCABULARY, _MERGES
-    with contextlib.suppress(OSError, ValueError):
-        cached = Path(snapshot_download(name, allow_patterns=list(wanted), local_files_only=True))
-        if all(
-            file.exists() for file in (cached / CONFIG, cached / TOKENIZER, *_weight_files(cached))
-        ):
-            return cached
-
-    def fetch(*files: str) -> Path:
-        try:
-            return Path(snapshot_download(name, allow_patterns=list(files)))
-        except Exception as error:  # the hub raises its own errors and those of its HTTP library
-            cause = str(error).strip().partition("\n")[0]
-            raise CheckpointError(
-                f"{name} is neither a folder nor a model that Hugging Face gives us ({cause}); "
-                "check the name and the network"
-            ) from error
-
-    _read_config(fetch(CONFIG))  # so that we download no weights that we cannot run
-    return fetch(*wanted)
-
-
 def load_gpt2(folder: Path) -> LanguageModel:
     """The model in a folder with config.json, model.safetensors and a tokeniser."""
-    config, tokenizer = _read_config(folder), _read_tokenizer(folder)
+    config, tokenizer = read_config(folder), _read_tokenizer(folder)
     if tokenizer.size > config.vocabulary:
         raise CheckpointError(
             f"the tokeniser in {folder} has {tokenizer.size} tokens, but its model has only "
             f"{config.vocabulary}; use the tokeniser that the model was trained with"
         )
     weights: dict[str, NDArray[Any]] = {}
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         weights |= _read_weights(path)
     try:
         return LanguageModel(GPT.from_arrays(config, weights), tokenizer)
@@ -141,11 +101,11 @@ def load_gpt2(folder: Path) -> LanguageModel:
         raise CheckpointError(f"the weights in {folder} do not fit {CONFIG}: {error}") from error
 
 
-def _read_config(folder: Path) -> GPTConfig:
+def read_config(folder: Path) -> GPTConfig:
+    """What a folder's config.json describes."""
     try:
-        # Unlike msgspec, json reads UTF-16, and the Infinity that it writes in other fields.
-        return msgspec.convert(json.loads((folder / CONFIG).read_bytes()), _Config).translated()
-    except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        return msgspec.convert(read_json(folder / CONFIG), _Config).translated()
+    except (ValueError, msgspec.MsgspecError) as error:
         raise CheckpointError(f"cannot use {folder / CONFIG} as GPT-2: {error}") from error
 
 
@@ -153,26 +113,12 @@ def _read_tokenizer(folder: Path) -> BytePairTokenizer:
     try:
         if (folder / TOKENIZER).exists():
             return BytePairTokenizer.from_json((folder / TOKENIZER).read_text("utf-8-sig"))
-        return BytePairTokenizer.from_merges(str(folder / _VOCABULARY), str(folder / _MERGES))
+        return BytePairTokenizer.from_merges(str(folder / VOCABULARY), str(folder / MERGES))
     except (OSError, ValueError) as error:
         raise CheckpointError(
             f"the tokeniser in {folder} is missing or damaged ({error}); it needs {TOKENIZER}, "
-            f"or {_VOCABULARY} and {_MERGES}"
+            f"or {VOCABULARY} and {MERGES}"
         ) from error
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """model.safetensors, or the shards into which `transformers` cuts a large model."""
-    if (folder / WEIGHTS).exists() or not (folder / _INDEX).exists():
-        return [folder / WEIGHTS]
-    try:
-        index = msgspec.convert(json.loads((folder / _INDEX).read_bytes()), _Index)
-    except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
-        raise CheckpointError(f"{folder / _INDEX} is damaged: {error}") from error
-    names = sorted(set(index.weight_map.values()))
-    if any(Path(name).name != name for name in names):
-        raise CheckpointError(f"{folder / _INDEX} names a file outside its folder")
-    return [folder / name for name in names]
 
 
 def _read_weights(path: Path) -> dict[str, NDArray[Any]]:

@@ -50,6 +50,14 @@ class Tokenizer(Protocol):
         """Reads what `to_json` wrote. Raises ValueError for anything else."""
 
 
+def require_unicode(text: str) -> None:
+    """Raises `TextError` for a text with half of a surrogate pair, which JSON can spell."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise TextError(f"the text is not valid Unicode: {error}") from error
+
+
 def _code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
@@ -174,10 +182,7 @@ class BytePairTokenizer:
         return token
 
     def encode(self, text: str) -> Tokens:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise TextError(f"the text is not valid Unicode: {error}") from error
+        require_unicode(text)
         return self._encode_parts(list(parts_of([text], self._inner)))
 
     def _encode_parts(self, parts: list[str]) -> Tokens:

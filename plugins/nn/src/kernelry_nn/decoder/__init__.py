@@ -1,0 +1,1 @@
+"""One decoder for today's language models."""

@@ -1,0 +1,50 @@
+"""Tensors that are mapped from a file one at a time, so that its pages don't add up in memory."""
+
+import functools
+import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kernelry as kr
+from kernelry_nn.decoder.stored import BLOCKS, StoredTensor, bytes_of
+from kernelry_nn.errors import CheckpointError
+
+# The bits of infinity. Those of a NaN are more.
+_INFINITY = {"float32": 0x7F800000, "float16": 0x7C00, "bfloat16": 0x7F80}
+_CACHED_ELEMENTS = 1 << 17
+
+
+def mapped(path: Path, name: str, start: int, shape: tuple[int, ...], form: str) -> StoredTensor:
+    """The tensor whose bytes begin at `start`. Its mapping lasts as long as what `read` gives."""
+    return StoredTensor(shape, form, functools.partial(_read, path, name, start, shape, form))
+
+
+def _read(path: Path, name: str, start: int, shape: tuple[int, ...], form: str) -> NDArray[Any]:
+    size, skipped = bytes_of(shape, form), start % mmap.ALLOCATIONGRANULARITY
+    try:
+        with path.open("rb") as file:
+            pages = mmap.mmap(
+                file.fileno(), skipped + size, access=mmap.ACCESS_READ, offset=start - skipped
+            )
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot read {name} from {path}: {error}") from error
+    if form in BLOCKS:
+        return np.frombuffer(pages, np.uint8, offset=skipped).reshape(*shape[:-1], -1)
+    values = np.frombuffer(pages, getattr(kr, form), offset=skipped)
+    if not _is_finite(values, _INFINITY[form]):
+        raise CheckpointError(f"{path} is damaged: {name} is not all finite")
+    return values.reshape(shape)
+
+
+def _is_finite(values: NDArray[Any], infinity: int) -> bool:
+    """By the largest bits of each sign, which is many times faster than `isfinite` in 16 bits."""
+    size = values.itemsize
+    for start in range(0, len(values), _CACHED_ELEMENTS):
+        part = values[start : start + _CACHED_ELEMENTS]
+        negative = int(part.view(f"u{size}").max()) - (1 << 8 * size - 1)
+        if max(negative, part.view(f"i{size}").max()) >= infinity:
+            return False
+    return True
