@@ -14,7 +14,7 @@ from kernelry_vulkan.driver.abilities import Abilities
 from kernelry_vulkan.driver.adapters import list_adapters
 from kernelry_vulkan.driver.device import Device
 from kernelry_vulkan.driver.functions import DeviceLostError
-from kernelry_vulkan.memory import FOR_DISCRETE, FOR_INTEGRATED, Allocator, Region
+from kernelry_vulkan.memory import FOR_DISCRETE, FOR_INTEGRATED, LOCAL, Allocator, Region
 from kernelry_vulkan.program import Dispatch, VulkanProgram
 from kernelry_vulkan.queue import Queue
 from kernelry_vulkan.replay import Replay
@@ -71,6 +71,9 @@ class VulkanBackend(kp.ShaderBackend):
         except kr.KernelryError:
             self.device.close()
             raise
+        if adapter.entry.kind is kp.DeviceKind.DISCRETE:  # Others go on in the host's memory.
+            heap = max(size for flags, size in adapter.memory_types() if flags & LOCAL)
+            self.memory_limit = min(heap, memory_limit or heap)
 
     def create_buffer(self, capacity: int) -> kp.Buffer:
         with self.lock:

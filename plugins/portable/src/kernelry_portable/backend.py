@@ -34,6 +34,7 @@ class ShaderBackend(ShaderRuntime, kr.Backend):
         memory_limit: The most bytes to allocate, if that is known.
 
     Attributes:
+        memory_limit: The most bytes that the device can hold for us, or None if that is unknown.
         storage: For each dtype of the device, the dtype that its elements have for a raw shader
             and in a native object, unless those ask for them `packed`.
         lock: Guards the driver's state. It is re-entrant.

@@ -1,7 +1,7 @@
 """The configuration of a decoder, and the tensors that it calls for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -45,7 +45,7 @@ class DecoderConfig:
     epsilon: float = 1e-5
     activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
     tied: bool = True
-    rotary: Rotary = Rotary()
+    rotary: Rotary = field(default_factory=Rotary)
     window: int | None = None
     full_layers: tuple[int, ...] = ()
     window_rotary: Rotary | None = None

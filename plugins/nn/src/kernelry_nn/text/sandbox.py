@@ -10,6 +10,7 @@ import faulthandler
 import functools
 import json
 import os
+import pathlib
 import signal
 import sys
 from typing import Any, NoReturn
@@ -70,7 +71,7 @@ def main() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
-    with open(os.devnull, "w") as nowhere:
+    with pathlib.Path(os.devnull).open("w") as nowhere:
         for line in sys.stdin:
             source, variables, seconds, most_characters = json.loads(line)
             # This timer needs no GIL, which one long operation would hold.

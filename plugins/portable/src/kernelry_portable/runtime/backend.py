@@ -76,6 +76,7 @@ class ShaderRuntime(ShaderPrograms):
         self.device_name = devices[index].name
         self.emulated = devices[index].kind is DeviceKind.EMULATED
         super().__init__(limits, features, dialect_for)
+        self.memory_limit = memory_limit
         self.timers: list[_Timer] = []
         self._tables: LiveCache[bytes, Buffer] = LiveCache(_IDLE_TABLES)
         self._pacer = Pacer(self.flush, devices[index].kind)
