@@ -69,8 +69,8 @@ def _k_scales(row: Row, header: Any, part: Any, run: Any) -> tuple[Any, Any]:
 
     def pick(early: Any, late: Any) -> Any:
         pieced = late & 15 * _ONES | early >> 2 & 48 * _ONES
-        chosen = (early & ~is_late | pieced & is_late) >> part // 2 % 2 * 16
-        return row.number(chosen >> run * 8 & 63)
+        chosen = early & ~is_late | pieced & is_late
+        return row.number(chosen >> part // 2 % 2 * 16 + run * 8 & 63)
 
     return row.half(both) * pick(scales, rest), row.half(both >> 16) * pick(minimums, rest >> 4)
 

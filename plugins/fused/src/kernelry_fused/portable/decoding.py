@@ -1,14 +1,9 @@
 """A matrix's weights in the kernel language, whether they are floats or in a format of GGUF."""
 
-import functools
-import operator
-from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 import kernelry_portable as kp
-from kernelry_fused.kernels.formats import FORMATS, UNIT, Format
+from kernelry_fused.kernels.formats import FORMATS, UNIT, Format, Quad
 from kernelry_fused.kernels.linear import QuantizedRows
 
 #: The threads that read neighbouring units, which make up a block of 256 weights.
@@ -45,16 +40,19 @@ class _VectorRow(_Row):
         return self._words.load4(self._first + vector * 4, where=self._wanted)[lane]
 
 
-def _level(codes: kp.Value, shift: int, format: Format) -> kp.Value:
-    """The code at a shift of 0 or 8, less the middle. GPUs convert integers at a fraction of the
-    speed at which they put one among a float's digits."""
-    base = 2.0 ** (23 - shift)
-    digits = codes & (1 << format.bits) - 1 << shift | int(np.float32(base).view(np.int32))
-    return digits.bitcast(kp.float32) - (base + format.middle)
+class _UnusedRow(_VectorRow):
+    """Loads, and gives zeros, so that nothing is computed from the loads yet."""
+
+    def lane(self, vector: kp.Value, lane: kp.Operand) -> kp.Value:
+        return super().lane(vector, lane) & 0
+
+    def word(self, plane: int, index: kp.Value) -> kp.Value:
+        return super().word(plane, index) & 0
 
 
-def _levels(codes: kp.Value, format: Format) -> list[kp.Value]:
-    return [_level(pair, shift, format) for pair in (codes, codes >> 16) for shift in (0, 8)]
+def level(codes: kp.Value, byte: kp.Operand, format: Format) -> kp.Value:
+    """One of a word's codes, less the middle. A packed product picks it in one instruction."""
+    return kp.packed_dot(codes, 1 << byte * 8, -format.middle, signed=False).astype(kp.float32)
 
 
 class Storage(NamedTuple):
@@ -79,52 +77,23 @@ class Storage(NamedTuple):
             return weights.get((row, at), where=wanted)
         reader = _Row(weights, row, format.plane_starts(self.width), wanted)
         codes, scale, minimum = format.decode(reader, *format.place(at))
-        scaled: kp.Value = _level(codes >> at % 4 * 8, 0, format) * scale
-        return scaled if minimum is None else scaled - minimum
+        code = level(codes, at % 4, format)
+        return code * scale if minimum is None else kp.fma(code, scale, -minimum)
 
-    def add_products(
-        self,
-        totals: Sequence[Sequence[kp.Var]],
-        x: kp.Input,
-        rows: Sequence[kp.Value],
-        weights: kp.Input,
-        columns: Sequence[kp.Value],
-        unit: kp.Value,
-    ) -> None:
-        """Adds a unit of some rows of `x` times some of the weights to `totals[row][column]`."""
-        if (format := self.format) is None:
-            # A unit of floats is spread over its block, so that neighbouring lanes read neighbours.
-            for quad in range(UNIT // 4):
-                at = (unit // LANES * UNIT + quad * 4) * LANES + unit % LANES * 4
-                wanted = at < self.width if self.width % (UNIT * LANES) else True
-                read = [weights.load4(column * self.width + at, where=wanted) for column in columns]
-                for row, sums in zip(rows, totals, strict=True):
-                    factors = x.load4(row * self.width + at, where=wanted)
-                    for total, own in zip(sums, read, strict=True):
-                        total.set(_dot(factors, own, total))
-            return
-        starts = format.plane_starts(self.width)
-        readers = [_VectorRow(weights, column, starts, True) for column in columns]
-        for run in range(2):
-            decoded = [[format.decode(r, unit, run, quad) for quad in range(4)] for r in readers]
-            for row, sums in zip(rows, totals, strict=True):
-                first = row * self.width + format.first_weight(unit, run)
-                factors = tuple(each for quad in range(4) for each in x.load4(first + 4 * quad))
-                for total, quads in zip(sums, decoded, strict=True):
-                    levels = [each for quad in quads for each in _levels(quad.codes, format)]
-                    total.set(kp.fma(_dot(factors, levels, 0.0), quads[0].scale, total))
-                    if quads[0].minimum is not None:
-                        with kp.fast_math():
-                            total.set(
-                                total - functools.reduce(operator.add, factors) * quads[0].minimum
-                            )
+    def runs(self, words: kp.Input, row: kp.Value, unit: kp.Value) -> list[list[Quad]]:
+        """The quads of both runs of a unit, in a format."""
+        return self._runs(_VectorRow, words, row, unit)
 
+    def prefetch(self, words: kp.Input, row: kp.Value, unit: kp.Value) -> None:
+        """Starts the loads of `runs`, which then reuses them, and waits for none."""
+        self._runs(_UnusedRow, words, row, unit)
 
-@kp.fast_math()
-def _dot(a: Sequence[kp.Value], b: Sequence[kp.Value], total: kp.Operand) -> kp.Value:
-    for pair in zip(a, b, strict=True):
-        total = kp.fma(*pair, total)
-    return kp.value(total)
+    def _runs(
+        self, kind: type[_Row], words: kp.Input, row: kp.Value, unit: kp.Value
+    ) -> list[list[Quad]]:
+        assert self.format is not None
+        reader = kind(words, row, self.format.plane_starts(self.width), True)
+        return [[self.format.decode(reader, unit, run, n) for n in range(4)] for run in range(2)]
 
 
 def storage_of(weights: kp.Array | kp.Input, format: str, width: int) -> Storage:

@@ -4,6 +4,7 @@ import kernelry as kr
 import kernelry_portable as kp
 from kernelry_fused.kernels.linear import Linear, Sizes
 from kernelry_fused.portable.decoding import Storage, storage_of
+from kernelry_fused.portable.factors import Floats
 from kernelry_fused.portable.linear_tiles import choose_tiling, in_tiles
 from kernelry_fused.portable.linear_vectors import choose_team, in_vectors
 from kernelry_fused.portable.rows import require_groups
@@ -34,7 +35,7 @@ def linear_by_element(
     total = kp.var(0.0, x.value_dtype)
     if _has_units(storage, call):
         for unit in kp.range(kp.dynamic(storage.units)):
-            storage.add_products([[total]], x, [row], weights, [column], unit)
+            Floats(x, [row], storage).add_products([[total]], weights, [column], unit)
     else:
         for k in kp.range(facts.inner):
             factor = storage.weight(weights, *((column, k) if transpose else (k, column)))

@@ -6,6 +6,7 @@ import kernelry as kr
 import kernelry_portable as kp
 from kernelry_fused.kernels.linear import Sizes
 from kernelry_fused.portable.decoding import LANES, Storage
+from kernelry_fused.portable.factors import Digits, Floats
 from kernelry_fused.portable.rows import group_sums
 
 
@@ -20,7 +21,9 @@ class Team(NamedTuple):
     across: int
     rows: int
     columns: int
+    in_digits: bool = False
     unroll: bool = False
+    prefetch: bool = True
 
 
 def _product(
@@ -39,10 +42,22 @@ def _product(
     columns = [kp.minimum(block * width + each, y.shape[1] - 1) for each in places]
     rows = [kp.minimum(part * team.rows + n, y.shape[0] - 1) for n in range(team.rows)]
     totals = [[kp.var(0.0) for _ in columns] for _ in rows]
-    for trip in kp.range(kp.ceil_div(storage.units, stride), unroll=team.unroll):
-        unit = trip * stride + own_slice * LANES + lane
+    first, trips = own_slice * LANES + lane, kp.ceil_div(storage.units, stride)
+    if team.in_digits and team.prefetch:
+        for column in columns:
+            storage.prefetch(weights, column, kp.minimum(first, storage.units - 1))
+    factors = Digits(group, x, rows, storage) if team.in_digits else Floats(x, rows, storage)
+
+    def add(unit: kp.Value) -> None:
         with kp.when(unit < storage.units):
-            storage.add_products(totals, x, rows, weights, columns, unit)
+            factors.add_products(totals, weights, columns, kp.minimum(unit, storage.units - 1))
+
+    peeled = int(team.in_digits and team.prefetch)
+    if peeled:
+        add(first)
+    if trips > peeled:
+        for trip in kp.range(peeled, trips, unroll=team.unroll):
+            add(trip * stride + first)
 
     sums = group_sums(([total] for row in totals for total in row), LANES)
     partials = kp.shared((team.slices, team.rows * width))
