@@ -7,7 +7,7 @@ import safetensors.numpy
 
 import kernelry as kr
 import kernelry_nn as nn
-from kernelry_nn.storage import gpt2
+from kernelry_nn.storage import gpt2, hub
 
 NAME = "distilbert/distilgpt2"
 PROMPT = "The capital of France"
@@ -19,7 +19,7 @@ GREEDY = ", the capital of"
 @pytest.fixture(scope="module")
 def distilgpt2():
     try:
-        return gpt2.download(NAME)
+        return hub.download(NAME, gpt2.read_config)
     except nn.CheckpointError as error:
         pytest.skip(f"{NAME} cannot be downloaded: {error}")
 

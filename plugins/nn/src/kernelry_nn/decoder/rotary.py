@@ -12,6 +12,11 @@ from kernelry.authoring import require
 Scaling = Literal["default", "linear", "llama3", "yarn"]
 
 
+def yarn_amplitude(factor: float) -> float:
+    """YaRN's usual `amplitude`, which keeps attention as sharp over a longer context."""
+    return 1 + 0.1 * math.log(max(factor, 1))
+
+
 @dataclass(frozen=True)
 class Rotary:
     """Rotary positions, and the scaling that stretches them over a longer context.

@@ -22,6 +22,15 @@ SETTINGS = {
     "tied": "tie_word_embeddings",
 }
 DEFAULTS = {"rms_norm_eps": 1e-6, "hidden_act": "silu", "tie_word_embeddings": False}
+ACTIVATIONS = {
+    "swish": "silu",
+    "silu": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 # Each layer's name in Hugging Face's files and in GGUF, with {} for the number of its block.
 LAYERS = {
@@ -67,6 +76,13 @@ class Family:
     layers: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     norm_offset: float = 0.0
     interleaved: bool = False
+
+    @property
+    def activation(self) -> str:
+        """That of its gated layers, where a file doesn't say."""
+        return ACTIVATIONS[
+            {**DEFAULTS, **self.defaults}[{**SETTINGS, **self.settings}["activation"]]
+        ]
 
     def name_of(self, name: str, *, gguf: bool = False) -> str:
         """What a file calls one of our tensors or layers.

@@ -1,32 +1,21 @@
 """A decoder's settings and tensors as `transformers` saves them, in both directions."""
 
 import logging
-import math
 import re
 import typing
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
 from kernelry.authoring import require
 from kernelry_nn.decoder.config import MOST_LAYERS, DecoderConfig
-from kernelry_nn.decoder.rotary import Rotary
+from kernelry_nn.decoder.rotary import Rotary, yarn_amplitude
 from kernelry_nn.decoder.stored import StoredTensor, check_shapes
-from kernelry_nn.families.family import DEFAULTS, SETTINGS, Family
+from kernelry_nn.families.family import ACTIVATIONS, DEFAULTS, SETTINGS, Family
 from kernelry_nn.families.known import family_named
+from kernelry_nn.fields import typed
 
 Json = dict[str, Any]
 
-_ACTIVATIONS = {
-    "swish": "silu",
-    "silu": "silu",
-    "relu": "relu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
 _FULL, _WINDOWED = "full_attention", "sliding_attention"
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -71,12 +60,12 @@ def read_config(given: Json) -> DecoderConfig:
     """What a config.json describes. Raises ValueError, naming any setting that we don't have."""
     _refuse_unread({"quantization_config": given.get("quantization_config")})
     if given.get("model_type") == "gemma3":
-        text = _typed(given, "text_config", dict[str, Any])
+        text = typed(given, "text_config", dict[str, Any])
         tied = {key: given[key] for key in ("tie_word_embeddings",) if key in given}
         given = text | tied | {"model_type": "gemma3_text", "architectures": None}
     family = family_named(given.get("model_type"))
     raw, keys = {**DEFAULTS, **family.defaults, **given}, {**SETTINGS, **family.settings}
-    for architecture in _typed(raw, "architectures", list[str] | None) or ():
+    for architecture in typed(raw, "architectures", list[str] | None) or ():
         require(
             architecture.endswith("ForCausalLM"),
             f"its architecture is {architecture}, and not {family.architecture}",
@@ -84,29 +73,21 @@ def read_config(given: Json) -> DecoderConfig:
     read = {*keys.values(), *DEFAULTS, *family.defaults, *_ALWAYS_READ, "layer_types"}
     _refuse_unread({key: value for key, value in given.items() if key not in read})
 
-    activation = _typed(raw, keys["activation"], str)
-    require(activation in _ACTIVATIONS, f"its {keys['activation']} {activation!r} is not supported")
-    raw[keys["activation"]] = _ACTIVATIONS[activation]
-    heads = _typed(raw, keys["heads"], int)
-    implied = {"key_heads": heads, "head_size": _typed(raw, keys["width"], int) // max(heads, 1)}
+    activation = typed(raw, keys["activation"], str)
+    require(activation in ACTIVATIONS, f"its {keys['activation']} {activation!r} is not supported")
+    raw[keys["activation"]] = ACTIVATIONS[activation]
+    heads = typed(raw, keys["heads"], int)
+    implied = {"key_heads": heads, "head_size": typed(raw, keys["width"], int) // max(heads, 1)}
     raw |= {keys[name]: value for name, value in implied.items() if raw.get(keys[name]) is None}
     types = typing.get_type_hints(DecoderConfig)
     fields = {
-        name: _typed(raw, key, types[name])
+        name: typed(raw, key, types[name])
         for name, key in keys.items()
         if name in SETTINGS or raw.get(key) is not None
     }
     fields |= _read_windows(raw, family, min(fields["layers"], MOST_LAYERS))
     fields |= _read_rotaries(raw, family, fields["context"])
     return DecoderConfig(**{**fields, **family.fixed}, family=raw["model_type"])
-
-
-def _typed(raw: Json, key: str, kind: Any) -> Any:
-    try:
-        return msgspec.convert(raw.get(key), kind, strict=False)
-    except msgspec.ValidationError as error:
-        problem = f"is {raw[key]!r:.80} ({error})" if key in raw else "is missing"
-        raise ValueError(f"its {key} {problem}") from error
 
 
 def _refuse_unread(unread: Json) -> None:
@@ -127,18 +108,18 @@ def _refuse_unread(unread: Json) -> None:
 def _read_windows(raw: Json, family: Family, layers: int) -> Json:
     window = None
     if "sliding_window" in family.defaults and raw.get("use_sliding_window", True):
-        window = _typed(raw, "sliding_window", int | None)
-    if (kinds := _typed(raw, "layer_types", list[str] | None)) is not None:
+        window = typed(raw, "sliding_window", int | None)
+    if (kinds := typed(raw, "layer_types", list[str] | None)) is not None:
         allowed = {_FULL, _WINDOWED} if window else {_FULL}
         require(allowed >= set(kinds), f"its layer_types {set(kinds) - allowed} are not supported")
         require(len(kinds) == layers, f"it has {len(kinds)} layer_types for {layers} layers")
         full = [layer for layer, kind in enumerate(kinds) if kind == _FULL]
     elif "sliding_window_pattern" in family.defaults:
-        period = _typed(raw, "sliding_window_pattern", int)
+        period = typed(raw, "sliding_window_pattern", int)
         require(period > 0, f"its sliding_window_pattern is {period}")
         full = list(range(period - 1, layers, period))
     elif "max_window_layers" in family.defaults:
-        full = list(range(min(_typed(raw, "max_window_layers", int), layers)))
+        full = list(range(min(typed(raw, "max_window_layers", int), layers)))
     else:
         full = []
     return {} if window is None else {"window": window, "full_layers": tuple(full)}
@@ -147,7 +128,7 @@ def _read_windows(raw: Json, family: Family, layers: int) -> Json:
 def _read_rotaries(raw: Json, family: Family, context: int) -> Json:
     """Version 4 of `transformers` wrote rope_theta and rope_scaling; 5 writes rope_parameters."""
     parameters, scaling = (
-        _typed(raw, key, dict[str, Any] | None) or {} for key in ("rope_parameters", "rope_scaling")
+        typed(raw, key, dict[str, Any] | None) or {} for key in ("rope_parameters", "rope_scaling")
     )
     base = {"rope_theta": raw.get("rope_theta", 10000.0)}
     if "rope_local_base_freq" not in family.defaults:
@@ -155,7 +136,7 @@ def _read_rotaries(raw: Json, family: Family, context: int) -> Json:
     extra = parameters.keys() - {_FULL, _WINDOWED}
     require(not extra, f"its rope_parameters {sorted(extra)} are not supported")
     full, windowed = (
-        _typed(parameters, key, dict[str, Any] | None) or {} for key in (_FULL, _WINDOWED)
+        typed(parameters, key, dict[str, Any] | None) or {} for key in (_FULL, _WINDOWED)
     )
     local = {"rope_theta": raw["rope_local_base_freq"]}
     return {
@@ -166,7 +147,7 @@ def _read_rotaries(raw: Json, family: Family, context: int) -> Json:
 
 def _read_rotary(raw: Json, context: int) -> Rotary:
     raw = {key: value for key, value in raw.items() if value is not None}
-    kind = _typed(raw, "rope_type" if "rope_type" in raw else "type", str | None) or "default"
+    kind = typed(raw, "rope_type" if "rope_type" in raw else "type", str | None) or "default"
     if kind == "dynamic":  # It changes nothing up to max_position_embeddings, where we stop.
         kind, raw = "default", {k: v for k, v in raw.items() if k not in ("factor", _ORIGINAL)}
     require(kind in _SCALINGS, f"its rope_scaling has the rope_type {kind!r}: not supported")
@@ -175,11 +156,11 @@ def _read_rotary(raw: Json, context: int) -> Rotary:
         is_neutral = key == "partial_rotary_factor" and raw[key] == 1
         require(is_neutral, f"its rotary setting {key} ({raw[key]!r:.80}) is not supported")
     if kind == "yarn":
-        amplitude = 1 + 0.1 * math.log(max(_typed(raw, "factor", float), 1))
+        amplitude = yarn_amplitude(typed(raw, "factor", float))
         optional = {"beta_slow": 1, "beta_fast": 32, "truncate": True, _ORIGINAL: context}
         raw = optional | {"attention_factor": amplitude} | raw
     types = typing.get_type_hints(Rotary)
-    return Rotary(scaling=kind, **{n: _typed(raw, key, types[n]) for n, key in keys.items()})
+    return Rotary(scaling=kind, **{n: typed(raw, key, types[n]) for n, key in keys.items()})
 
 
 def write_config(config: DecoderConfig) -> Json:
@@ -188,7 +169,7 @@ def write_config(config: DecoderConfig) -> Json:
     keys = {**SETTINGS, **family.settings}
     raw: Json = {"architectures": [family.architecture], "model_type": config.family}
     raw |= {key: getattr(config, name) for name, key in keys.items()}
-    raw[keys["activation"]] = {v: k for k, v in _ACTIVATIONS.items()}[config.activation]
+    raw[keys["activation"]] = {v: k for k, v in ACTIVATIONS.items()}[config.activation]
     if "score_divisor" in keys:
         divisor = config.score_divisor or config.head_size
         raw[keys["score_divisor"]] = int(divisor) if divisor % 1 == 0 else divisor

@@ -14,7 +14,8 @@ from kernelry_nn.storage.journal import TOKENIZER, WEIGHTS
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 TOKENIZER_CONFIG, SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 TEMPLATE, TEMPLATE_JSON = "chat_template.jinja", "chat_template.json"
-VOCABULARY, MERGES, SENTENCEPIECE = "vocab.json", "merges.txt", "tokenizer.model"
+VOCABULARY, MERGES = "vocab.json", "merges.txt"
+TOKENIZER_FILES = TOKENIZER, TOKENIZER_CONFIG, VOCABULARY, "tokenizer.model"
 _INDEX = f"{WEIGHTS}.index.json"
 _SMALL = GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON, _INDEX
 _MOST_JSON_BYTES = 64 << 20
@@ -70,6 +71,19 @@ def download(name: str, check: Callable[[Path], object]) -> Path:
     check(folder)
     fetch(name, TOKENIZER, *(file.name for file in weight_files(folder)))
     return folder if (folder / TOKENIZER).exists() else fetch(name, VOCABULARY, MERGES)
+
+
+def download_files(name: str, files: list[str]) -> Path:
+    """Where the first of some files of a model on the hub lies, once all are cached."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = [try_to_load_from_cache(name, file) for file in files]
+    if all(isinstance(each, str) for each in cached):
+        return Path(str(cached[0]))
+    first = fetch(name, *files) / files[0]
+    if not first.exists():
+        raise CheckpointError(f"{name} on Hugging Face has no file {files[0]}")
+    return first
 
 
 def is_gpt2(folder: Path) -> bool:

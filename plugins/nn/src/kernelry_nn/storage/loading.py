@@ -1,5 +1,6 @@
 """Finds a model by its folder, its file or its name."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -12,12 +13,20 @@ from kernelry_nn.decoder.model import Decoder
 from kernelry_nn.decoder.quantizing import format_named, quantized
 from kernelry_nn.decoder.stored import StoredTensor
 from kernelry_nn.errors import CheckpointError
+from kernelry_nn.families import gguf
 from kernelry_nn.language_model import LanguageModel
-from kernelry_nn.storage import gpt2, hub, pretrained
+from kernelry_nn.storage import gguf_file, gpt2, hub, pretrained
 from kernelry_nn.storage.checkpoint import Checkpoint
 from kernelry_nn.storage.journal import MANIFEST
+from kernelry_nn.text import gguf_tokenizer
+from kernelry_nn.text.numbers import NumberTokenizer
+from kernelry_nn.text.pretrained import PretrainedTokenizer
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.+-]*)+\.gguf)", re.ASCII)
+_IN_A_FOLDER = ".json", ".safetensors", ".bin", ".txt"
+
+_Contents = tuple[DecoderConfig, Mapping[str, StoredTensor], PretrainedTokenizer | None]
 
 
 def load(
@@ -32,35 +41,58 @@ def load(
             Q6_K.
     """
     form = None if quantize is None else format_named(quantize)
-    folder = _located(model)
-    if (folder / MANIFEST).exists():
-        _refuse_quantizing(form, f"{folder} is a training run; export it first")
-        return _load_trained(folder, best)
+    path = _located(model)
+    if (path / MANIFEST).exists():
+        _refuse_quantizing(form, f"{path} is a training run; export it first")
+        return _load_trained(path, best)
+    if not (path.is_file() or (path / hub.CONFIG).exists()):
+        advice = "".join(f"; give the file {each}" for each in sorted(path.glob("*.gguf"))[:1])
+        raise CheckpointError(
+            f"{path} holds no model: {MANIFEST} is missing, and so is {hub.CONFIG}{advice}"
+        )
     if best:
         raise CheckpointError(f"{model} was not trained here, so it has no best weights")
-    if not (folder / hub.CONFIG).exists():
-        raise CheckpointError(
-            f"{folder} holds no model: {MANIFEST} is missing, and so is {hub.CONFIG}"
-        )
-    if hub.is_gpt2(folder):
+    if hub.is_gpt2(path):
         _refuse_quantizing(form, f"{model} is a GPT-2")
-        return gpt2.load_gpt2(folder)
-    config, tensors = pretrained.read_tensors(folder)
-    tokenizer = pretrained.read_tokenizer(folder)
+        return gpt2.load_gpt2(path)
+    try:
+        config, tensors, tokenizer = (_read_gguf if path.is_file() else _read_folder)(path)
+        if tokenizer is not None:
+            tokenizer.fit_to(config.vocabulary)
+    except ValueError as error:
+        raise CheckpointError(f"cannot use {path}: {error}") from error
     decoder = _on_device(config, quantized(tensors, form) if form else tensors)
+    if tokenizer is None:
+        logging.getLogger(__name__).warning("%s has no tokeniser; tokens go by number", model)
+        return LanguageModel(decoder, NumberTokenizer(config.vocabulary))
     return LanguageModel(decoder, tokenizer, tokenizer.conventions.template is not None)
+
+
+def _read_folder(folder: Path) -> _Contents:
+    return *pretrained.read_tensors(folder), pretrained.read_tokenizer(folder)
+
+
+def _read_gguf(path: Path) -> _Contents:
+    metadata, found = gguf_file.read(path)
+    config = gguf.read_config(metadata, found)
+    return config, gguf.read_tensors(config, found), gguf_tokenizer.read_tokenizer(metadata)
 
 
 def _located(model: str | os.PathLike[str]) -> Path:
     path = Path(model)
-    if path.is_file():
+    if path.is_file() and path.suffix in _IN_A_FOLDER:
         raise CheckpointError(f"{path} is a file; give the folder that holds the model")
     if path.exists():
         return path
-    in_a_local_folder = path.parent != Path() and path.parent.exists()
-    if in_a_local_folder or not (isinstance(model, str) and _HUB_NAME.fullmatch(model)):
+    is_name = isinstance(model, str) and len(path.parts) == 1
+    is_name |= isinstance(model, str) and not Path(*path.parts[:1]).exists()
+    if is_name and (found := _HUB_FILE.fullmatch(str(model))):
+        return hub.download_files(found[1], gguf_file.part_names(found[2][1:]))
+    if path.suffix.lower() == ".gguf":
+        raise CheckpointError(f"the file {path} does not exist")
+    if not (is_name and _HUB_NAME.fullmatch(str(model))):
         raise CheckpointError(f"the model folder {path} does not exist")
-    return hub.download(model, _check_config)
+    return hub.download(str(model), _check_config)
 
 
 def _check_config(folder: Path) -> None:

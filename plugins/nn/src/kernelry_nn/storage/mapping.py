@@ -17,6 +17,12 @@ _INFINITY = {"float32": 0x7F800000, "float16": 0x7C00, "bfloat16": 0x7F80}
 _CACHED_ELEMENTS = 1 << 17
 
 
+def refuse_pointer(path: Path, start: bytes) -> None:
+    """Raises if a file's first eight bytes are those that git leaves in place of a large file."""
+    if start == b"version ":
+        raise CheckpointError(f"{path} is only a pointer; run `git lfs pull` to fetch it")
+
+
 def mapped(path: Path, name: str, start: int, shape: tuple[int, ...], form: str) -> StoredTensor:
     """The tensor whose bytes begin at `start`. Its mapping lasts as long as what `read` gives."""
     return StoredTensor(shape, form, functools.partial(_read, path, name, start, shape, form))

@@ -10,17 +10,20 @@ import numpy as np
 import safetensors
 import tokenizers
 
+from kernelry.authoring import require
 from kernelry_nn.decoder.config import DecoderConfig
 from kernelry_nn.decoder.stored import StoredTensor
 from kernelry_nn.errors import CheckpointError
 from kernelry_nn.families import hugging_face
 from kernelry_nn.families.known import family_named
+from kernelry_nn.fields import typed
 from kernelry_nn.storage import hub
 from kernelry_nn.storage.journal import TOKENIZER
-from kernelry_nn.storage.mapping import mapped
+from kernelry_nn.storage.mapping import mapped, refuse_pointer
 from kernelry_nn.text.pretrained import Conventions, PretrainedTokenizer
 
 _FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 _NAMED = "bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"
 
 
@@ -61,9 +64,7 @@ def stored_tensors(path: Path) -> dict[str, StoredTensor]:
         raise CheckpointError(f"{path} is missing; weights in a pickle (.bin) are never loaded")
     try:
         with path.open("rb") as file:
-            start = file.read(8)
-            if start == b"version ":
-                raise CheckpointError(f"{path} is only a pointer; run `git lfs pull` to fetch it")
+            refuse_pointer(path, start := file.read(8))
             # The library checks the header against the file, but gives neither places nor bfloat16.
             with safetensors.safe_open(path, "numpy"):
                 header = json.loads(file.read(int.from_bytes(start, "little")))
@@ -87,8 +88,10 @@ def stored_tensors(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def read_tokenizer(folder: Path) -> PretrainedTokenizer:
-    """The tokeniser of a folder, with what the files beside it say."""
+def read_tokenizer(folder: Path) -> PretrainedTokenizer | None:
+    """The tokeniser of a folder, with what the files beside it say. None if it has no such file."""
+    if not any((folder / name).exists() for name in hub.TOKENIZER_FILES):
+        return None
     if not (folder / TOKENIZER).exists():
         raise CheckpointError(
             f"{folder / TOKENIZER} is missing; `AutoTokenizer.from_pretrained(folder)"
@@ -126,9 +129,25 @@ def _read_conventions(folder: Path, inner: tokenizers.Tokenizer) -> Conventions:
     for source in optional(hub.GENERATION_CONFIG), optional(hub.CONFIG):
         ends = msgspec.convert(source.get("eos_token_id"), int | list[int] | None)
         stops += [ends] if isinstance(ends, int) else ends or []
+    _add_tokens(inner, settings, msgspec.convert(named, dict[str, str]))
     inner.no_padding()
     inner.no_truncation()
     probe = inner.encode("a")
     prefix = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
     fields = {"template": template or None, "named": named, "stops": stops, "prefix": prefix}
     return msgspec.convert(fields, Conventions)
+
+
+def _add_tokens(
+    inner: tokenizers.Tokenizer, settings: dict[str, Any], named: dict[str, str]
+) -> None:
+    """People add tokens, or choose another end token, in tokenizer_config.json alone."""
+    listed = typed(settings, "added_tokens_decoder", dict[int, dict[str, str | bool]] | None) or {}
+    added = {token.content for token in inner.get_added_tokens_decoder().values()}
+    for number, token in sorted(listed.items()):
+        if (content := typed(token, "content", str)) not in added:
+            flags = {key: bool(token.get(key)) for key in _FLAGS}
+            inner.add_tokens([tokenizers.AddedToken(content, **flags)])
+            require(inner.token_to_id(content) == number, f"{content!r} cannot be token {number}")
+    known = [x for x in named.values() if x not in added and inner.token_to_id(x) is not None]
+    inner.add_special_tokens(known)

@@ -57,7 +57,7 @@ class PretrainedTokenizer(BytePairTokenizer):
 
     def __init__(self, inner: tokenizers.Tokenizer, conventions: Conventions) -> None:
         super().__init__(inner)
-        self.conventions = conventions
+        self.conventions, self._size = conventions, super().size
         added = inner.get_added_tokens_decoder()
         ends = {number for number, token in added.items() if token.content in _ENDS}
         self.stop_tokens = frozenset({*conventions.stops, *ends, self.end_token} - {None})
@@ -69,9 +69,21 @@ class PretrainedTokenizer(BytePairTokenizer):
             or token.content in conventions.named.values()
         }
 
-    @functools.cached_property
+    @property
     def size(self) -> int:
-        return super().size
+        return self._size
+
+    def fit_to(self, vocabulary: int) -> None:
+        """Leaves out added tokens that a model lacks, such as for images. Raises for any others."""
+        beyond = range(vocabulary, self._size)
+        added = self._inner.get_added_tokens_decoder()
+        if not all(number in added for number in beyond):
+            raise ValueError(
+                f"its tokeniser has {self._size} tokens, but the model has only {vocabulary}; "
+                "use the tokeniser that the model was trained with"
+            )
+        self._size -= len(beyond)
+        self.stop_tokens = frozenset(x for x in self.stop_tokens if 0 <= x < vocabulary)
 
     @property
     def end_token(self) -> int | None:
@@ -82,7 +94,7 @@ class PretrainedTokenizer(BytePairTokenizer):
     def encode_prompt(self, text: str) -> list[int]:
         """The tokens of a text to go on from, after those with which the model's texts begin."""
         tokens, prefix = self.encode(text).tolist(), list(self.conventions.prefix)
-        return list(tokens if tokens[: len(prefix)] == prefix else prefix + tokens)
+        return self._known(tokens if tokens[: len(prefix)] == prefix else prefix + tokens)
 
     def render_chat(
         self, messages: Sequence[Mapping[str, Any]], *, reply: bool = True, **variables: Any
@@ -108,6 +120,11 @@ class PretrainedTokenizer(BytePairTokenizer):
                 "a message holds text that this model's tokeniser would turn into a special "
                 "token; reword it"
             )
+        return self._known(tokens)
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        if (largest := max(tokens, default=0)) >= self._size:
+            raise TextError(f"the model lacks its tokeniser's token {self.decode([largest])!r}")
         return tokens
 
     @functools.cached_property
