@@ -16,7 +16,7 @@ from kernelry_fused.portable.rows import LOWEST, threads_for
 from kernelry_fused.portable.single_attention import attend_query
 
 
-def _is_narrow(call: kr.KernelCall) -> bool | str:
+def is_narrow(call: kr.KernelCall) -> bool | str:
     dtypes = {meta.dtype for _, meta in call.flat_inputs}
     return kr.float64 not in dtypes or "its tiles and its exponential are those of float32"
 
@@ -62,19 +62,19 @@ def _attend(
     return outputs if plan.call.several else outputs[0]
 
 
-@kp.plan(Attention, supports=_is_narrow)
+@kp.plan(Attention, supports=is_narrow)
 def attention(plan: kp.Plan, *arrays: Any, facts: AttentionFacts) -> Any:
     return _attend(plan, facts, arrays[:3], *arrays[3:])
 
 
-@kp.plan(CausalAttention, supports=_is_narrow)
+@kp.plan(CausalAttention, supports=is_narrow)
 def causal_attention(
     plan: kp.Plan, qkv: kp.Array, key: kp.Array | None, *, facts: AttentionFacts
 ) -> Any:
     return _attend(plan, facts, [qkv], None, None, key)
 
 
-@kp.plan(CachedAttention, supports=_is_narrow)
+@kp.plan(CachedAttention, supports=is_narrow)
 def cached_attention(
     plan: kp.Plan, qkv: kp.Array, cache: kp.Array, position: kp.Array, *, facts: AttentionFacts
 ) -> Any:
@@ -114,7 +114,7 @@ def _packed_backward(
     _write_queries(backward, head, dqkv.reshape(qkv.shape))
 
 
-@kp.plan(CausalAttentionGrad, supports=_is_narrow)
+@kp.plan(CausalAttentionGrad, supports=is_narrow)
 def causal_attention_grad(plan: kp.Plan, *arrays: Any, facts: AttentionFacts) -> Any:
     if facts.is_empty:
         return blanks(plan.call, plan.full)
@@ -181,7 +181,7 @@ def _backward(
         _write_keys(backward, head._replace(number=number * facts.sharing), [sources[0], *views])
 
 
-@kp.plan(AttentionGrad, supports=_is_narrow)
+@kp.plan(AttentionGrad, supports=is_narrow)
 def attention_grad(plan: kp.Plan, *arrays: Any, facts: AttentionFacts) -> Any:
     if facts.is_empty:
         return blanks(plan.call, plan.full)

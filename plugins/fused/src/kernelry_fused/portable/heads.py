@@ -68,7 +68,8 @@ class Rows(NamedTuple):
 class Head(NamedTuple):
     """One head of queries. `offset` is the value of the input `offsets`, and `salt` dropout's.
 
-    `extents` are those of the mask, as `mask_extents.py` has them.
+    `extents` are those of the mask, as `mask_extents.py` has them. `slot` is where its keys lie
+    in a cache, if not at `batch`.
     """
 
     facts: AttentionFacts
@@ -78,6 +79,7 @@ class Head(NamedTuple):
     offset: kp.Value | None = None
     salt: kp.Value | None = None
     extents: kp.Input | None = None
+    slot: kp.Value | None = None
 
     def rows(self, tensor: kp.Input, head: kp.Value | None = None) -> Rows:
         """This head's rows in a tensor, or another's."""
@@ -91,8 +93,12 @@ class Head(NamedTuple):
         """The queries, keys and values, or their gradients."""
         facts = self.facts
         shared = self.number if facts.sharing == 1 else self.number // facts.sharing
-        pairs = zip(_PARTS[len(sources)], (self.number, shared, shared), strict=True)
-        return [self.rows(sources[n], head + part * facts.heads) for (n, part), head in pairs]
+        keys = self if self.slot is None else self._replace(batch=self.slot)
+        places = (self, self.number), (keys, shared), (keys, shared)
+        return [
+            owner.rows(sources[n], head + part * facts.key_heads)
+            for (n, part), (owner, head) in zip(_PARTS[len(sources)], places, strict=True)
+        ]
 
     def statistic(self, query: kp.Value) -> kp.Value:
         """The flat index of a query in `log_sum_exp` or `delta`."""

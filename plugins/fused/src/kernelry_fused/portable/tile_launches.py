@@ -47,7 +47,7 @@ _PRODUCTS_A_SECOND = 1e12
 _CACHED_BYTES = 32 << 20
 
 
-def _launch_best(
+def launch_best(
     plan: kp.Plan,
     facts: AttentionFacts,
     sources: Sequence[kp.Array],
@@ -154,7 +154,7 @@ def attend(
         inputs = viewed(facts, *sources), *others
         return _launch(onto, _forward, plan.call.outputs, *inputs, facts=facts, block=block)
 
-    return _launch_best(plan, facts, sources, (FORWARD, WIDE_FORWARD), launch)
+    return launch_best(plan, facts, sources, (FORWARD, WIDE_FORWARD), launch)
 
 
 def _statistic(
@@ -224,4 +224,4 @@ def gradients(
             results[parts] = _launch(onto, _backward, results[parts], *inputs, **form)
         return results
 
-    return _launch_best(plan, facts, sources, (BACKWARD, WIDE_BACKWARD), launch)
+    return launch_best(plan, facts, sources, (BACKWARD, WIDE_BACKWARD), launch)
