@@ -2,62 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 import kernelry as kr
 from kernelry.authoring import require
+from kernelry_nn.decoder import model as decoders
+from kernelry_nn.engine.engine import Engine
+from kernelry_nn.engine.steps import Steps, integers
+from kernelry_nn.sampling import Sampling as Sampling
+from kernelry_nn.sampling import has_penalties, largest, penalized, penalties_of, usage_of
 from kernelry_nn.errors import CheckpointError
 from kernelry_nn.gpt import GPT, KVCache
 from kernelry_nn.text.tokenization import Tokenizer, stream_text
 
-
-@dataclass(frozen=True)
-class Sampling:
-    """How to choose each token. The draws are made on the host, so every backend agrees.
-
-    Attributes:
-        temperature: Divides the logits. At 0 the likeliest token is taken.
-        top_k: Draw from only this many of the likeliest tokens.
-        top_p: Draw from only the fewest likeliest tokens whose probabilities reach this.
-        beams: Above 1, search for the likeliest whole text instead of drawing.
-    """
-
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    beams: int = 1
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        temperature = self.temperature
-        require(0 <= temperature < math.inf, f"temperature must be at least 0, not {temperature}")
-        require(self.top_k is None or self.top_k > 0, f"top_k must be above 0, not {self.top_k}")
-        require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}")
-        require(self.beams > 0, f"beams must be above 0, not {self.beams}")
-        require(self.seed is None or self.seed >= 0, f"seed must be at least 0, not {self.seed}")
-
-    def choose(self, logits: NDArray[np.float32], random: np.random.Generator) -> int:
-        """Draws one token."""
-        if self.temperature == 0:
-            return int(logits.argmax())
-        narrowed = self.top_k is not None or self.top_p < 1
-        tokens = _largest(logits, self.top_k or len(logits)) if narrowed else np.arange(len(logits))
-        with np.errstate(over="ignore"):
-            scaled = (logits[tokens] - logits.max()).astype(np.float64) / self.temperature
-        running = np.cumsum(np.exp(scaled))
-        reached = running[np.searchsorted(running, self.top_p * running[-1])]
-        return int(tokens[np.searchsorted(running, random.random() * reached, side="right")])
+_USUAL_CONTEXT = 4096
 
 
-def _largest(values: NDArray[np.floating], count: int) -> NDArray[np.intp]:
-    """The places of the largest values, largest first."""
-    places = np.argpartition(-values, min(count, len(values)) - 1)[:count]
-    return places[np.lexsort((places, -values[places]))]
+class Rows(Protocol):
+    """Gives the logits that follow some rows of tokens, as the rows grow."""
+
+    def start(self, tokens: NDArray[np.int32]) -> NDArray[np.float32]: ...
+    def extend(self, tokens: Sequence[int]) -> NDArray[np.float32]: ...
+    def select(self, rows: Sequence[int]) -> None: ...
 
 
 class Decoder:
@@ -97,15 +69,39 @@ class Decoder:
         return self._model(tokens, cache=self._cache)
 
 
+class _SlotRows:
+    """Rows in the slots of a 16-bit cache. They start alike, and must fit it."""
+
+    def __init__(self, model: decoders.Decoder, rows: int, capacity: int) -> None:
+        self._steps, self._rows, self._length = Steps(model, rows, capacity), rows, 0
+
+    def start(self, tokens: NDArray[np.int32]) -> NDArray[np.float32]:
+        self._length, prompt = 0, tokens[0].tolist()
+        while self._length < len(prompt):
+            taken, logits = self._steps.feed(0, self._length, prompt[self._length :])
+            self._length += taken
+        self.select([0] * self._rows)
+        return np.tile(_finite(logits), (self._rows, 1))
+
+    def extend(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        inputs = tokens, range(self._rows), [self._length] * self._rows
+        self._length += 1
+        return _finite(self._steps.extend(*map(integers, inputs)))
+
+    def select(self, rows: Sequence[int]) -> None:
+        for layer in self._steps.layers:
+            layer.assign(kr.take(layer, integers(rows), axis=0))
+
+
 def _finite(logits: kr.Tensor) -> NDArray[np.float32]:
-    values = logits.numpy()[:, 0]
+    values = logits.numpy().reshape(len(logits), -1)
     if not np.isfinite(values).all():
         raise CheckpointError("the model's logits are not finite: its weights are damaged")
     return values
 
 
 def generate_tokens(
-    decoder: Decoder,
+    decoder: Rows,
     prompt: Sequence[int],
     count: int,
     sampling: Sampling,
@@ -121,38 +117,52 @@ def generate_tokens(
     if not count:
         return iter(())
     logits = decoder.start(np.tile(np.array(prompt, np.int32), (sampling.beams, 1)))
+    stop = [] if end_token is None else [end_token]
+    penalize = functools.partial(_penalize, sampling, prompt)
     if sampling.beams > 1:
-        return iter(_beam_search(decoder, logits, count, end_token, vocabulary))
-    return _sample(decoder, logits[:, :vocabulary], count, end_token, sampling)
+        return iter(_beam_search(decoder, logits, count, stop, vocabulary, penalize))
+    return _sample(decoder, logits[:, :vocabulary], count, end_token, sampling, penalize)
+
+
+def _penalize(sampling: Sampling, prompt: Sequence[int], scores: Any, texts: Any) -> Any:
+    """Each row of scores, after the penalties for the prompt and the row's text."""
+    if not has_penalties(sampling):
+        return scores
+    usage = np.stack([usage_of(prompt, text, scores.shape[1]) for text in texts])
+    return penalized(scores, usage, *penalties_of(sampling))
 
 
 def _sample(
-    decoder: Decoder,
+    decoder: Rows,
     logits: NDArray[np.float32],
     count: int,
     end_token: int | None,
     sampling: Sampling,
+    penalize: Callable[[Any, Any], Any],
 ) -> Iterator[int]:
     random, vocabulary = np.random.default_rng(sampling.seed), logits.shape[1]
+    text: list[int] = []
     for left in reversed(range(count)):
-        token = sampling.choose(logits[0, :vocabulary], random)
+        token = sampling.choose(penalize(logits[:, :vocabulary], [text])[0], random)
         if token == end_token:
             return
         yield token
+        text.append(token)
         if left:
             logits = decoder.extend([token])
 
 
 def _beam_search(
-    decoder: Decoder,
+    decoder: Rows,
     logits: NDArray[np.float32],
     count: int,
-    end_token: int | None,
+    stop: list[int],
     vocabulary: int | None,
+    penalize: Callable[[Any, Any], Any],
 ) -> list[int]:
     """The finished text with the best mean log-probability a token, as `transformers` finds it.
 
-    A text is finished by the end token or by `count`. The search stops early once each beam has
+    A text is finished by a stop token or by `count`. The search stops early once each beam has
     a finished text, and no live one has a better mean than the worst of those.
     """
     beams = len(logits)
@@ -161,15 +171,14 @@ def _beam_search(
     finished: list[tuple[float, list[int]]] = []
     for length in range(1, count + 1):
         shifted = (logits - logits.max(axis=1, keepdims=True)).astype(np.float64)
-        totals = scores[:, None] + shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-        totals = totals[:, :vocabulary]
+        shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+        totals = scores[:, None] + penalize(shifted[:, :vocabulary], texts)
         for row, token in zip(*_best_continuations(totals), strict=True):
-            if token == end_token or length == count:
-                text = texts[row] if token == end_token else [*texts[row], token]
+            if token in stop or length == count:
+                text = texts[row] if token in stop else [*texts[row], token]
                 finished.append((totals[row, token] / length, text))
         finished = sorted(finished, key=lambda each: -each[0])[:beams]
-        if end_token is not None:
-            totals[:, end_token] = -math.inf
+        totals[:, stop] = -math.inf
         rows, tokens = _best_continuations(totals)
         texts = [[*texts[row], token] for row, token in zip(rows, tokens, strict=True)]
         scores = totals[rows, tokens]
@@ -182,19 +191,64 @@ def _beam_search(
 
 def _best_continuations(totals: NDArray[np.float64]) -> tuple[list[int], list[int]]:
     """The rows and the tokens of as many of the largest totals as there are rows."""
-    rows, tokens = np.divmod(_largest(totals.ravel(), len(totals)), totals.shape[1])
+    rows, tokens = np.divmod(largest(totals.ravel(), len(totals)), totals.shape[1])
     return rows.tolist(), tokens.tolist()
 
 
+def follow(
+    model: decoders.Decoder,
+    prompt: Sequence[int],
+    count: int,
+    sampling: Sampling,
+    stop: Collection[int],
+    vocabulary: int,
+) -> Iterator[int]:
+    """Up to `count` tokens that follow a prompt, or as many as the context has room for."""
+    context = model.config.context
+    require(len(prompt) > 0, "the prompt is empty; give at least one character")
+    require(
+        len(prompt) < context,
+        f"the prompt has {len(prompt):,} tokens, which leaves no room in the model's {context:,}",
+    )
+    if not count:
+        return iter(())
+    # Caches of one size share their programs, so most prompts get the same.
+    needed, vocabulary = len(prompt) + count, min(vocabulary, model.config.vocabulary)
+    if sampling.beams > 1:
+        rows = _SlotRows(model, sampling.beams, min(context, 1 << max(needed, 256).bit_length()))
+        logits = rows.start(np.array([prompt], np.int32))
+        penalize, count = functools.partial(_penalize, sampling, prompt), min(needed, context)
+        found = _beam_search(rows, logits, count - len(prompt), [*stop], vocabulary, penalize)
+        return iter(found)
+
+    def tokens() -> Iterator[int]:
+        capacity = min(context, 1 << max(needed - 1, _USUAL_CONTEXT - 1).bit_length())
+        with Engine(model, slots=1, context=capacity, vocabulary=vocabulary) as engine:
+            yield from engine.submit(prompt, count, sampling, stop=stop)
+
+    return tokens()
+
+
 def generate(
-    model: GPT, tokenizer: Tokenizer, prompt: str, tokens: int, sampling: Sampling | None = None
+    model: GPT | decoders.Decoder,
+    tokenizer: Tokenizer,
+    prompt: str,
+    tokens: int,
+    sampling: Sampling | None = None,
 ) -> Iterator[str]:
-    """The text that follows a prompt, piece by piece. A faulty prompt raises at once."""
+    """The text that follows a prompt, piece by piece. A faulty prompt raises at once.
+
+    A GPT's draws are made on the host, and it forgets the older half of a full context. A decoder's
+    are made on the device, and its text ends with the context.
+    """
     given = tokenizer.encode(prompt).tolist()
     if not given and tokenizer.end_token is not None:
         given = [tokenizer.end_token]
     require(tokens >= 0, f"the number of tokens must be at least 0, not {tokens}")
     sampling = sampling or Sampling()
+    if not isinstance(model, GPT):
+        stop = [] if tokenizer.end_token is None else [tokenizer.end_token]
+        return stream_text(tokenizer, follow(model, given, tokens, sampling, stop, tokenizer.size))
     following = generate_tokens(
         Decoder(model, sampling.beams, len(given) + tokens),
         given,
