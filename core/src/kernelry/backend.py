@@ -86,6 +86,11 @@ class Backend(ABC):
     def download(self, buffer: Any, meta: Meta) -> np.ndarray[Any, Any]:
         """Wait for a buffer and copy it into a new array of `meta`'s size and dtype."""
 
+    def start_download(self, buffer: Any, meta: Meta) -> Callable[[], np.ndarray[Any, Any]]:
+        """Queue a download, and give a function that waits for it and for no later work."""
+        array = self.download(buffer, meta)
+        return lambda: array
+
     def release(self, buffer: Any) -> None:  # noqa: B027
         """Take back a buffer that no tensor holds. Launches that use it may still be pending."""
 

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, Self
 
@@ -100,6 +100,20 @@ class Tensor(Operators):
         import asyncio
 
         return await asyncio.to_thread(self._alias().numpy)
+
+    def start_read(self) -> Callable[[], np.ndarray[Any, Any]]:
+        """Queue a copy to the host, and give the function that waits for it.
+
+        Work that is queued in between keeps the device busy, and is not waited for. A large tensor
+        may be read at once.
+        """
+        value = self._current()
+        device, shape = value._storage.device, value.shape
+        if device is None:
+            array = value.numpy()
+            return lambda: array
+        finish = device.backend.start_download(value._storage.buffer, value._meta)
+        return lambda: finish().reshape(shape)
 
     def item(self) -> Any:
         """The only element, as a Python number."""

@@ -136,6 +136,11 @@ class OpenCLBackend(kp.ShaderBackend):
             else:
                 self._staged().read(self.queue, buffer.handle, data)
 
+    def start_read(self, buffer: kp.Buffer, data: np.ndarray[Any, Any]) -> Callable[[], None]:
+        with self.lock, translated_errors("read a buffer"):
+            finish = self._staged().start_read(self.queue, buffer.handle, data)
+        return translated_errors("read a buffer")(finish)
+
     def copy_words(self, source: kp.Buffer, target: kp.Buffer, count: int) -> None:
         with self.lock, translated_errors("copy a buffer"):
             cl.enqueue_copy(self.queue, target.handle, source.handle, byte_count=4 * count)

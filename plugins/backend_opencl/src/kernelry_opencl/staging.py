@@ -1,5 +1,7 @@
 """Uploads that don't wait for the device, and reads that wait for it only once."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +13,13 @@ from kernelry_opencl.driver import cl
 MOST_WORDS = 1 << 20
 _MOST_WRITES_A_HALF = 32
 _ALIGNMENT_WORDS = 64
+_STARTED_READS, _STARTED_WORDS = 8, 1024
 
 
 class Staging:
     """Pinned host memory in two halves, of which one is filled while the other is sent.
 
-    A third part of the same size receives reads.
+    A third part of the same size receives reads, and a few small ones those that are started early.
 
     NVIDIA's driver makes a write of more than 64 KB from ordinary memory wait for the whole queue.
     """
@@ -25,10 +28,14 @@ class Staging:
         self, context: cl.Context, queue: cl.CommandQueue, wait_for: Callable[[cl.Event], None]
     ) -> None:
         self._wait_for = wait_for
-        pinned = cl.Buffer(context, cl.mem_flags.ALLOC_HOST_PTR, 3 * MOST_WORDS * 4)
-        parts, _ = cl.enqueue_map_buffer(
-            queue, pinned, cl.map_flags.WRITE, 0, (3, MOST_WORDS), np.dtype(np.uint32)
+        size = 3 * MOST_WORDS + _STARTED_READS * _STARTED_WORDS
+        pinned = cl.Buffer(context, cl.mem_flags.ALLOC_HOST_PTR, size * 4)
+        words, _ = cl.enqueue_map_buffer(
+            queue, pinned, cl.map_flags.WRITE, 0, (size,), np.dtype(np.uint32)
         )
+        parts = words[: 3 * MOST_WORDS].reshape(3, -1)
+        self._early = itertools.cycle(enumerate(words[parts.size :].reshape(_STARTED_READS, -1)))
+        self._started: dict[int, Callable[[], None]] = {}
         self._halves, self._received = parts[:2], parts[2]
         self._reading: cl.Event | None = None
         self._writes: tuple[list[cl.Event], list[cl.Event]] = [], []
@@ -53,3 +60,21 @@ class Staging:
         self._reading = cl.enqueue_copy(queue, staged, source, is_blocking=False)
         self._wait_for(self._reading)
         words.reshape(-1).view(np.uint32)[:] = staged
+
+    def start_read(
+        self, queue: cl.CommandQueue, source: cl.Buffer, words: np.ndarray[Any, Any]
+    ) -> Callable[[], None]:
+        """Submit a small read, and return the function that waits for it and fills `words`."""
+        number, staged = next(self._early)
+        if number in self._started:
+            self._started[number]()
+        event = cl.enqueue_copy(queue, staged[: words.size], source, is_blocking=False)
+        queue.flush()
+
+        @functools.cache
+        def finish() -> None:
+            self._wait_for(event)
+            words[:] = staged[: words.size]
+
+        self._started[number] = finish
+        return finish

@@ -103,6 +103,10 @@ class VulkanBackend(kp.ShaderBackend):
             self.check_usable()
             self._transfers.read(buffer.handle, data.view(np.uint8))
 
+    def start_read(self, buffer: kp.Buffer, data: np.ndarray[Any, Any]) -> Callable[[], None]:
+        with self.lock:
+            return self._transfers.start_read(buffer.handle, data.view(np.uint8))
+
     def copy_words(self, source: kp.Buffer, target: kp.Buffer, count: int) -> None:
         with self.lock:
             self.check_usable()

@@ -1,6 +1,7 @@
 """Copies between the host and the device, and within the device."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ class Transfers:
         self._device, self._queue = device, queue
         self._half = self._used = 0
         self._last_serials = [0, 0]
+        # Reads that were started and not yet received, by the serials of their batches.
+        self._started: dict[int, tuple[int, Region, Bytes]] = {}
 
     @functools.cached_property
     def _staging(self) -> Block:
@@ -77,6 +80,18 @@ class Transfers:
         for each in arriving:
             self._receive(*each)
 
+    def start_read(self, region: Region, data: Bytes) -> Callable[[], None]:
+        staged = self._reserve(data.size)
+        serial = self._last_serials[self._half] = self.copy(region, staged, data.size)
+        self._queue.submit()
+        self._started[serial] = serial, staged, data
+        return functools.partial(self._finish_read, serial)
+
+    def _finish_read(self, serial: int) -> None:
+        if serial in self._started:
+            self._receive(*self._started[serial])
+            del self._started[serial]
+
     def _receive(self, serial: int, staged: Region, part: Bytes) -> None:
         self._queue.wait(serial)
         part[:] = self._staging.host[staged.offset : staged.offset + part.size]
@@ -95,6 +110,8 @@ class Transfers:
     def _reserve(self, size: int) -> Region:
         """Return staging memory that the device has finished with."""
         if self._used + size > _HALF_BYTES:
+            for serial in list(self._started):
+                self._finish_read(serial)
             self._half, self._used = 1 - self._half, 0
             self._queue.wait(self._last_serials[self._half])
         region = Region(self._staging, self._half * _HALF_BYTES + self._used, size)

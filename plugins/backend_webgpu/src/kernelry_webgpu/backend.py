@@ -1,7 +1,7 @@
 """The `webgpu` backend."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -123,6 +123,11 @@ class WebGPUBackend(kp.ShaderBackend):
         with self.lock, translated_errors("read a buffer"):
             self.batch.read(buffer.handle, data)
             self._written_bytes = 0
+
+    def start_read(self, buffer: kp.Buffer, data: np.ndarray[Any, Any]) -> Callable[[], None]:
+        with self.lock, translated_errors("read a buffer"):
+            finish = self.batch.start_read(buffer.handle, data)
+        return translated_errors("read a buffer")(finish)
 
     def copy_words(self, source: kp.Buffer, target: kp.Buffer, count: int) -> None:
         with self.lock, translated_errors("copy a buffer"):

@@ -1,5 +1,6 @@
 """Gathering launches into few submissions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from kernelry_webgpu.driver import address, checked, ffi, lib, read_mapped, wait
 BATCH_LAUNCHES = 96
 # Each submission holds host memory until it has run, so the host may only get so far ahead.
 _SUBMISSIONS_AHEAD = 64
-_STAGING_BYTES = 16 << 20
+_STAGING_BYTES, _EARLY_BYTES = 16 << 20, 4 << 10
 
 _Usage = wgpu.BufferUsage
 
@@ -33,6 +34,7 @@ class CommandBatch:
         self._backend = backend
         self._encoder: Any = None
         self._staging: Any = None
+        self._spare_staging: list[Any] = []
         self._timestamps: Any = None
         self._resolved: Any = None
         self._timed_names: list[str] = []
@@ -85,6 +87,21 @@ class CommandBatch:
             self.submit()
             read_mapped(self._device, self._staging, part, self._backend.wait_until)
             self._submissions = 0
+
+    def start_read(self, source: Any, data: np.ndarray[Any, Any]) -> Callable[[], None]:
+        """Submit a small read into a buffer of its own, whose mapping waits for nothing later."""
+        spares, usage = self._spare_staging, _Usage.MAP_READ | _Usage.COPY_DST
+        own = spares.pop() if spares else self._device.create_buffer(size=_EARLY_BYTES, usage=usage)
+        self.copy(source, own, data.nbytes)
+        self.submit()
+        submissions = self._submissions
+
+        def finish() -> None:
+            read_mapped(self._device, own, data.view(np.uint8), self._backend.wait_until)
+            self._submissions = max(self._submissions - submissions, 0)
+            spares.append(own)
+
+        return finish
 
     @kr.uninterrupted
     def submit(self) -> None:

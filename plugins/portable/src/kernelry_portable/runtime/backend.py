@@ -35,6 +35,7 @@ _IDLE_TABLES = 16
 _UNINTERRUPTED = (
     *("__init__", "devices", "close", "close_device", "compile_shader", "dedicate", "sequence"),
     *("create_buffer", "destroy_buffers", "write", "read", "download", "copy_words", "borrow"),
+    "start_read",
     *("flush", "synchronize", "start_timer"),
 )
 

@@ -15,6 +15,8 @@ from kernelry_portable.runtime.interface import Buffer, Launches
 
 Array = np.ndarray[Any, Any]
 
+_MOST_BYTES_AHEAD = 4 << 10
+
 
 def padded_bytes(size: int, itemsize: int) -> int:
     """Return the bytes that accesses to four elements, or to four words, may reach."""
@@ -97,6 +99,14 @@ class ShaderStorage(kr.Backend):
     def check_usable(self) -> None:
         """Raise `BackendError` if the device was lost or closed."""
 
+    def start_read(self, buffer: Buffer, data: Array) -> Callable[[], None]:
+        """Submit a `read` of at most 4 KB, and return a function that waits for that alone.
+
+        That is called once at most, under `lock`. By default the read is done at once.
+        """
+        self.read(buffer, data)
+        return lambda: None
+
     def copy_words(self, source: Buffer, target: Buffer, count: int) -> None:
         """Queue a copy between the starts of two buffers. By default it goes through the host."""
         words = np.empty(count, np.uint32)
@@ -139,6 +149,27 @@ class ShaderStorage(kr.Backend):
         words = np.empty(self._stored_words(meta), np.uint32)
         if words.size:
             self.read(buffer, words)
+        return self._elements(words, meta)
+
+    def start_download(self, buffer: Buffer, meta: kr.Meta) -> Callable[[], Array]:
+        words = np.empty(self._stored_words(meta), np.uint32)
+        if not 0 < words.nbytes <= _MOST_BYTES_AHEAD:
+            return super().start_download(buffer, meta)
+        self.check_usable()
+        waits = [self.start_read(buffer, words)]
+
+        @kr.uninterrupted
+        def finish() -> Array:
+            with self.lock:
+                if waits:
+                    self.check_usable()
+                    waits[0]()
+                    waits.clear()
+            return self._elements(words, meta)
+
+        return finish
+
+    def _elements(self, words: Array, meta: kr.Meta) -> Array:
         stored = words.view(self._held_as(meta.dtype))[: meta.size]
         with np.errstate(all="ignore"):
             return stored.astype(meta.dtype, copy=False).reshape(meta.shape)
