@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from kernelry_nn.decoder.config import DecoderConfig
     from kernelry_nn.decoder.model import Decoder
     from kernelry_nn.decoder.rotary import Rotary
+    from kernelry_nn.engine.engine import Engine
+    from kernelry_nn.engine.requests import Request
     from kernelry_nn.errors import CheckpointError, TextError
     from kernelry_nn.families.family import Family
     from kernelry_nn.generation import Sampling, generate
@@ -52,7 +54,9 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Family",
+    "Engine",
     "GPTConfig",
+    "Request",
     "KVCache",
     "LanguageModel",
     "LayerNorm",
@@ -94,6 +98,8 @@ _MODULES = {
     "families.family": ("Family",),
     "language_model": ("LanguageModel",),
     "text.streaming": ("TextStream",),
+    "engine.engine": ("Engine",),
+    "engine.requests": ("Request",),
     "errors": ("CheckpointError", "TextError"),
     "generation": ("Sampling", "generate"),
     "gpt": ("GPT", "GPTConfig", "KVCache", "Mode"),

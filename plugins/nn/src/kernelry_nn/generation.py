@@ -17,6 +17,8 @@ from kernelry_nn.engine.engine import Engine
 from kernelry_nn.engine.steps import Steps, integers
 from kernelry_nn.sampling import Sampling as Sampling
 from kernelry_nn.sampling import has_penalties, largest, penalized, penalties_of, usage_of
+from kernelry_nn.language_model import LanguageModel
+from kernelry_nn.text.streaming import stream_after
 from kernelry_nn.errors import CheckpointError
 from kernelry_nn.gpt import GPT, KVCache
 from kernelry_nn.text.tokenization import Tokenizer, stream_text
@@ -196,15 +198,11 @@ def _best_continuations(totals: NDArray[np.float64]) -> tuple[list[int], list[in
 
 
 def follow(
-    model: decoders.Decoder,
-    prompt: Sequence[int],
-    count: int,
-    sampling: Sampling,
-    stop: Collection[int],
-    vocabulary: int,
+    loaded: LanguageModel, prompt: Sequence[int], count: int, sampling: Sampling
 ) -> Iterator[int]:
-    """Up to `count` tokens that follow a prompt, or as many as the context has room for."""
-    context = model.config.context
+    """Up to `count` tokens of a decoder after a prompt, or as many as its context has room for."""
+    model, stop, context = loaded.model, loaded.stop_tokens, loaded.model.config.context
+    require(count >= 0, f"the number of tokens must be at least 0, not {count}")
     require(len(prompt) > 0, "the prompt is empty; give at least one character")
     require(
         len(prompt) < context,
@@ -213,7 +211,7 @@ def follow(
     if not count:
         return iter(())
     # Caches of one size share their programs, so most prompts get the same.
-    needed, vocabulary = len(prompt) + count, min(vocabulary, model.config.vocabulary)
+    needed, vocabulary = len(prompt) + count, min(loaded.tokenizer.size, model.config.vocabulary)
     if sampling.beams > 1:
         rows = _SlotRows(model, sampling.beams, min(context, 1 << max(needed, 256).bit_length()))
         logits = rows.start(np.array([prompt], np.int32))
@@ -241,14 +239,11 @@ def generate(
     A GPT's draws are made on the host, and it forgets the older half of a full context. A decoder's
     are made on the device, and its text ends with the context.
     """
-    given = tokenizer.encode(prompt).tolist()
-    if not given and tokenizer.end_token is not None:
-        given = [tokenizer.end_token]
-    require(tokens >= 0, f"the number of tokens must be at least 0, not {tokens}")
-    sampling = sampling or Sampling()
+    loaded, sampling = LanguageModel(model, tokenizer), sampling or Sampling()
+    given = loaded.encode_prompt(prompt)
     if not isinstance(model, GPT):
-        stop = [] if tokenizer.end_token is None else [tokenizer.end_token]
-        return stream_text(tokenizer, follow(model, given, tokens, sampling, stop, tokenizer.size))
+        return stream_after(tokenizer, given, follow(loaded, given, tokens, sampling))
+    require(tokens >= 0, f"the number of tokens must be at least 0, not {tokens}")
     following = generate_tokens(
         Decoder(model, sampling.beams, len(given) + tokens),
         given,

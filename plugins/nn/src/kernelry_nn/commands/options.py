@@ -31,6 +31,12 @@ Quantize = Annotated[
     str | None,
     typer.Option(help="Pack float weights at load: Q8_0, Q6_K, Q5_K, Q5_0, Q4_K or Q4_0."),
 ]
+Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
+TopK = Annotated[int | None, typer.Option(help="Draw among this many likeliest.")]
+TopP = Annotated[float, typer.Option(help="Draw among the likeliest that sum to this.")]
+MinP = Annotated[float, typer.Option(help="Draw among those this likely beside the likeliest.")]
+RepetitionPenalty = Annotated[float, typer.Option(help="Above 1, tokens come again less often.")]
+DrawSeed = Annotated[int | None, typer.Option(help="Makes the draws repeatable.")]
 Backend = Annotated[
     str | None, typer.Option(help="Run here, and not on KERNELRY_BACKEND or the best that starts.")
 ]

@@ -1,6 +1,6 @@
 """Text from tokens as they come."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from kernelry_nn.text.tokenization import Tokenizer
 
@@ -47,3 +47,11 @@ class TextStream:
         shown = self._tokenizer.decode(self._shown)
         both = self._tokenizer.decode(self._shown + self._held)
         return both[len(shown) :] if both.startswith(shown) else self._tokenizer.decode(self._held)
+
+
+def stream_after(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+    """The text of the tokens that follow a prompt, as they come."""
+    stream = TextStream(tokenizer, prompt)
+    yield from filter(None, map(stream.add, tokens))
+    if rest := stream.finish():
+        yield rest

@@ -1,5 +1,6 @@
 """How a shader backend lays tensors out in its buffers."""
 
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -48,6 +49,7 @@ class _RawDtypes(Mapping[DType, DType]):
 class ShaderStorage(kr.Backend):
     """The part of `ShaderBackend` that knows dtypes. The rest of it knows only words."""
 
+    lock: "threading.RLock"
     allocate: Callable[[int], Buffer]
     """Return a buffer of at least so many bytes, with any contents."""
 

@@ -1,0 +1,121 @@
+"""`kernelry chat`: a conversation in the terminal."""
+
+import contextlib
+import importlib
+import io
+import sys
+import time
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from kernelry_nn.commands import options
+from kernelry_nn.conversation import Conversation
+from kernelry_nn.errors import TextError
+from kernelry_nn.sampling import Sampling
+from kernelry_nn.text.reading import clean
+
+_HELP = "Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves."
+
+
+def chat(
+    model: options.Model,
+    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens of a reply.")] = None,
+    temperature: options.Temperature = 0.8,
+    top_k: options.TopK = None,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.05,
+    repetition_penalty: options.RepetitionPenalty = 1.0,
+    seed: options.DrawSeed = None,
+    context: Annotated[
+        int | None, typer.Option(help="The tokens to remember. By default, as many as fit.")
+    ] = None,
+    quantize: options.Quantize = None,
+    backend: options.Backend = None,
+) -> None:
+    """Hold a conversation with a model. From a pipe, each line is a message."""
+    from kernelry_nn.engine.engine import Engine
+    from kernelry_nn.storage.loading import load
+
+    sampling = Sampling(temperature, top_k, top_p, 1, seed, min_p, repetition_penalty)
+    options.select_backend(backend)
+    loaded = load(model, quantize=quantize)
+    if not loaded.chat:
+        raise TextError(f"{model} has no chat template; use `kernelry generate` to go on from text")
+    with Engine(loaded.model, 1, context, loaded.tokenizer.size) as engine:
+        conversation = Conversation(loaded, engine, system and clean(system))
+        refused = False
+        for line in _lines():
+            if line == "/clear":
+                conversation.clear()
+                continue
+            try:
+                _answer(conversation, line, tokens, sampling)
+            except TextError as error:
+                refused = True
+                _note(f"error: {error}")
+    if refused and not sys.stdin.isatty():
+        raise typer.Exit(1)
+
+
+def _note(text: str) -> None:
+    typer.secho(text, err=True, dim=True)
+
+
+def _lines() -> Iterator[str]:
+    """What the user says, until the input ends."""
+    is_typed = sys.stdin.isatty()
+    if is_typed:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # It gives `input` editing and a history.
+        _note(_HELP)
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
+    while True:
+        try:
+            line = clean(input("> " if is_typed else "")).strip()
+        except EOFError:
+            break
+        except KeyboardInterrupt:
+            if not is_typed:
+                raise
+            _note(f"\n{_HELP}")
+            continue
+        if line == "/exit":
+            return
+        if line:
+            yield line
+    if is_typed:
+        print()
+
+
+def _answer(conversation: Conversation, line: str, tokens: int | None, sampling: Sampling) -> None:
+    started, times = time.perf_counter(), []
+    try:
+        request, forgotten = conversation.ask(
+            line, tokens, sampling, lambda *_: times.append(time.perf_counter())
+        )
+    except KeyboardInterrupt:
+        return _note("[stopped]")
+    remarks = []
+    try:
+        if forgotten:
+            _note(f"[the context is full: the {forgotten} oldest messages are forgotten]")
+        with contextlib.closing(conversation.reply(request)) as pieces:
+            for piece in pieces:
+                print(piece, end="", flush=True)
+    except KeyboardInterrupt:
+        request.cancel()
+        remarks.append("stopped")
+    print(flush=True)
+    if request.finish == "length":
+        remarks.append("cut at --tokens" if len(request.tokens) == tokens else "the context is full")
+    count = min(len(request.tokens), len(times))
+    if count > 1 and times[count - 1] > times[0]:
+        remarks.append(f"{count} tokens, {(count - 1) / (times[count - 1] - times[0]):.1f} tokens/s")
+    if times:
+        reading = f"{len(request.prompt)} tokens ({request.reused} cached)"
+        remarks.append(f"read {reading} in {times[0] - started:.2f} s")
+    _note(f"[{'; '.join(remarks)}]")
