@@ -24,7 +24,9 @@ PROMPT = np.random.default_rng(0).integers(50, size=70).tolist()
 
 
 def decoder(**changes):
-    return Decoder(DecoderConfig(**SIZES | {"key_heads": 2, "head_size": 8, "hidden": 32} | changes))
+    return Decoder(
+        DecoderConfig(**SIZES | {"key_heads": 2, "head_size": 8, "hidden": 32} | changes)
+    )
 
 
 def assert_greedy(make, prompt, tokens, change=lambda logits, _: logits):
@@ -42,6 +44,12 @@ def engine(on_cpu):
         yield started
 
 
+SLOW_TO_COMPILE = [
+    pytest.param(name, marks=pytest.mark.exhaustive) for name in ("opencl", "webgpu", "opengl")
+]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "vulkan", "webgl", *SLOW_TO_COMPILE], indirect=True)
 def test_requests_of_any_length_get_the_likeliest_tokens(backend):
     prompts = PROMPT[:5], PROMPT[20:60], PROMPT[9:10]
     with Engine(decoder(), slots=2, context=64) as engine:
@@ -144,7 +152,9 @@ def test_damaged_weights_are_named(on_cpu):
         list(engine.submit([1], 3))
 
 
-@pytest.mark.parametrize(("prompt", "cause"), [([], "empty"), ([50], "0 to 49"), ([1] * 96, "room")])
+@pytest.mark.parametrize(
+    ("prompt", "cause"), [([], "empty"), ([50], "0 to 49"), ([1] * 96, "room")]
+)
 def test_a_faulty_prompt_is_refused_at_once(engine, prompt, cause):
     with pytest.raises(kr.InvalidArgumentError, match=cause):
         engine.submit(prompt, 3)
@@ -174,7 +184,7 @@ def test_generate_takes_a_decoder_and_searches_its_beams(on_cpu):
 
 
 def test_a_started_read_keeps_its_value_whatever_comes_after(backend):
-    reads = [(kr.arange(6).reshape((2, 3)) + n).start_read() for n in range(12)]
+    reads = [(kr.reshape(kr.arange(6), (2, 3)) + n).start_read() for n in range(12)]
     large = kr.arange(5000).start_read()
     assert [read()[1, 2] for read in reversed(reads)] == list(range(16, 4, -1))
     assert large()[-1] == 4999 and reads[0]()[0, 0] == 0

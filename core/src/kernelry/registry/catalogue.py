@@ -26,7 +26,7 @@ COMMANDS = {
     "conform": ("kernelry-conformance", "conformance"),
     "bench": ("kernelry-conformance", "bench"),
     "new": ("kernelry-conformance", "scaffold"),
-    **dict.fromkeys(("demo", "train", "finetune", "generate"), ("kernelry-nn", "nn")),
+    **dict.fromkeys(("demo", "train", "finetune", "generate", "chat"), ("kernelry-nn", "nn")),
     **dict.fromkeys(("inspect", "run"), ("kernelry-graph", "graph")),
 }
 

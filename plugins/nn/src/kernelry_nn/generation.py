@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,12 +15,18 @@ from kernelry.authoring import require
 from kernelry_nn.decoder import model as decoders
 from kernelry_nn.engine.engine import Engine
 from kernelry_nn.engine.steps import Steps, integers
-from kernelry_nn.sampling import Sampling as Sampling
-from kernelry_nn.sampling import has_penalties, largest, penalized, penalties_of, usage_of
-from kernelry_nn.language_model import LanguageModel
-from kernelry_nn.text.streaming import stream_after
 from kernelry_nn.errors import CheckpointError
 from kernelry_nn.gpt import GPT, KVCache
+from kernelry_nn.language_model import LanguageModel
+from kernelry_nn.sampling import (
+    Sampling as Sampling,
+    has_penalties,
+    largest,
+    penalized,
+    penalties_of,
+    usage_of,
+)
+from kernelry_nn.text.streaming import stream_after
 from kernelry_nn.text.tokenization import Tokenizer, stream_text
 
 _USUAL_CONTEXT = 4096

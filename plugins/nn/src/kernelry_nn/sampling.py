@@ -92,7 +92,9 @@ def penalized(logits: Any, usage: Any, repetition: Any, presence: Any, frequency
     xp = logits.__array_namespace__()
     scaled = xp.where(logits > 0, logits / repetition, logits * repetition)
     times = xp.astype(usage >> 1, logits.dtype)
-    return xp.where(usage > 0, scaled, logits) - xp.where(times > 0, presence + frequency * times, 0)
+    return xp.where(usage > 0, scaled, logits) - xp.where(
+        times > 0, presence + frequency * times, 0
+    )
 
 
 def largest(values: NDArray[np.floating], count: int) -> NDArray[np.intp]:

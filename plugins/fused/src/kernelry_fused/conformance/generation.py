@@ -33,7 +33,9 @@ def slot_attention(
         seen = cache[np.clip(slots[member], 0, len(cache) - 1), max(end - (window or end), 0) : end]
         if len(seen):
             k, v = np.moveaxis(np.repeat(seen.astype(float), sharing, axis=2), 1, 0)
-            scores = (k * q[member, token]).sum(-1) * (q.shape[3] ** -0.5 if scale is None else scale)
+            scores = (k * q[member, token]).sum(-1) * (
+                q.shape[3] ** -0.5 if scale is None else scale
+            )
             weights = np.exp(scores - scores.max(0))
             result[member, token] = np.einsum("th,thd->hd", weights / weights.sum(0), v)
     return result

@@ -1,7 +1,7 @@
 """Sampling without a sort: a group searches for the least logit that its row keeps.
 
 A first launch finds the peak of each block of tokens, so that the search reads only the few blocks
-that reach high enough. A block's tokens lie `blocks` apart, so neighbouring threads read neighbours.
+that reach high enough. A block's tokens lie `blocks` apart, so that threads read neighbours.
 """
 
 import math
@@ -38,7 +38,7 @@ class _Row:
         self.peak: kp.Value = kp.group_reduce(highest, kp.maximum)
 
     def sweep(self, floor: kp.Value, visit: Callable[[kp.Value, kp.Value], None]) -> kp.Value:
-        """Visits this thread's tokens from `floor` up, and gives the largest of its other logits."""
+        """Visits this thread's tokens from `floor` up, and gives its largest other logit."""
         group, blocks, below = self._group, self._peaks.shape[1], kp.var(-math.inf)
         for block in kp.range(group.thread, blocks, group.threads):
             peak = self._peaks[group.id, block]

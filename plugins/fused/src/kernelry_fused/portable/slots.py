@@ -29,7 +29,9 @@ def _append(
         member, token, column = kp.unravel(i, (*k.shape[:2], width))
         slot, place = slots[member], kp.minimum(positions[member], FARTHEST) + token
         key, value = k[i], v[i]
-        with kp.when((slot >= 0) & (slot < cache.shape[0]) & (place >= 0) & (place < cache.shape[1])):
+        with kp.when(
+            (slot >= 0) & (slot < cache.shape[0]) & (place >= 0) & (place < cache.shape[1])
+        ):
             target = (slot * cache.shape[1] + place) * 2 * width + column
             cache[target], cache[target + width] = key, value
 

@@ -120,7 +120,9 @@ def _attend(
                 log_sum_exp[target] = peaks[n] + kp.log(whole[n])
 
 
-def _each(values: Sequence[kp.Value], combine: Callable[..., Any], width: int) -> tuple[kp.Value, ...]:
+def _each(
+    values: Sequence[kp.Value], combine: Callable[..., Any], width: int
+) -> tuple[kp.Value, ...]:
     """Reduces several values in one exchange."""
     results: tuple[kp.Value, ...] = kp.group_reduce(
         tuple(map(kp.value, values)), lambda a, b: tuple(map(combine, a, b)), width
@@ -143,7 +145,9 @@ def _merge(
     first, parts = i // facts.head_size * split.count, range(split.count)
     is_there = [low + part * share < high for part in parts]
     logs = [log_sum_exp.get(first + n, -math.inf, where=is_there[n]) for n in parts]
-    values = [averages.get((first + n) * facts.head_size + column, where=is_there[n]) for n in parts]
+    values = [
+        averages.get((first + n) * facts.head_size + column, where=is_there[n]) for n in parts
+    ]
     peak = kp.value(LOWEST)
     for log in logs:
         peak = kp.fast_maximum(peak, log)

@@ -98,7 +98,8 @@ def _answer(conversation: Conversation, line: str, tokens: int | None, sampling:
             line, tokens, sampling, lambda *_: times.append(time.perf_counter())
         )
     except KeyboardInterrupt:
-        return _note("[stopped]")
+        _note("[stopped]")
+        return
     remarks = []
     try:
         if forgotten:
@@ -111,10 +112,14 @@ def _answer(conversation: Conversation, line: str, tokens: int | None, sampling:
         remarks.append("stopped")
     print(flush=True)
     if request.finish == "length":
-        remarks.append("cut at --tokens" if len(request.tokens) == tokens else "the context is full")
+        remarks.append(
+            "cut at --tokens" if len(request.tokens) == tokens else "the context is full"
+        )
     count = min(len(request.tokens), len(times))
     if count > 1 and times[count - 1] > times[0]:
-        remarks.append(f"{count} tokens, {(count - 1) / (times[count - 1] - times[0]):.1f} tokens/s")
+        remarks.append(
+            f"{count} tokens, {(count - 1) / (times[count - 1] - times[0]):.1f} tokens/s"
+        )
     if times:
         reading = f"{len(request.prompt)} tokens ({request.reused} cached)"
         remarks.append(f"read {reading} in {times[0] - started:.2f} s")

@@ -7,9 +7,9 @@ import typer
 from kernelry_nn import generation
 from kernelry_nn.commands import options
 from kernelry_nn.gpt import GPT
-from kernelry_nn.text.streaming import stream_after
 from kernelry_nn.text.chats import chat_prompt, until_end_of_reply
 from kernelry_nn.text.reading import clean
+from kernelry_nn.text.streaming import stream_after
 
 
 def generate(
@@ -35,7 +35,9 @@ def generate(
     """Print a prompt and the text that a model adds to it."""
     from kernelry_nn.storage.loading import load
 
-    sampling = generation.Sampling(temperature, top_k, top_p, beams, seed, min_p, repetition_penalty)
+    sampling = generation.Sampling(
+        temperature, top_k, top_p, beams, seed, min_p, repetition_penalty
+    )
     options.select_backend(backend)
     loaded = load(model, best=best, quantize=quantize)
     network, tokenizer, chat = loaded

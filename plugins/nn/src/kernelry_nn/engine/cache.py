@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import kernelry as kr
 from kernelry.authoring import require, run
+from kernelry_nn.decoder.capacity import device_bytes
 from kernelry_nn.decoder.config import DecoderConfig
 from kernelry_nn.gpt import GPTConfig
 from kernelry_nn.tensors import cast
@@ -12,7 +13,8 @@ from kernelry_nn.tensors import cast
 _LONGEST_BY_DEFAULT, _SHORTEST_BY_DEFAULT = 32768, 256
 # Without workgroups, each step copies the whole cache.
 _LONGEST_WITHOUT_GROUPS = 2048
-_BYTES_BY_DEFAULT = 2 << 30
+# For a device that is the host, or that does not tell its size.
+_MODEST_BYTES = 1 << 30
 # From this many tokens on, attention can use matrix cores, which take queries of 16 bits too.
 _FEWEST_FOR_TILES = 16
 
@@ -22,9 +24,13 @@ def _token_shape(config: DecoderConfig | GPTConfig) -> tuple[int, int, int]:
 
 
 def _default_capacity(config: DecoderConfig | GPTConfig, slots: int) -> int:
-    limits = getattr(kr.find_backend(kr.get_backend()), "limits", None)
+    backend, total = kr.find_backend(kr.get_backend()), device_bytes()
+    limits = getattr(backend, "limits", None)
+    room = _MODEST_BYTES if total is None else (total - kr.memory().num_bytes) // 2
+    if backend is None or limits is None or backend.emulated:
+        room = min(room, _MODEST_BYTES)
     layer_bytes = 2 * slots * math.prod(_token_shape(config))
-    most = [_LONGEST_BY_DEFAULT, _BYTES_BY_DEFAULT // (config.layers * layer_bytes)]
+    most = [_LONGEST_BY_DEFAULT, room // (config.layers * layer_bytes)]
     if limits is not None:
         most.append(min(limits.binding_bytes, limits.buffer_bytes, 2**31) // layer_bytes)
         most.append(_LONGEST_BY_DEFAULT if limits.workgroups else _LONGEST_WITHOUT_GROUPS)
@@ -83,5 +89,7 @@ class Places(NamedTuple):
         cache, places = self.layers[layer], (self.slots, self.starts)
         kr.run_kernel("kernelry.AppendToSlots", [cache, k, v, *places], donate=True)
         queries = cast(q, cache.dtype) if self.length >= _FEWEST_FOR_TILES else q
-        attended = run("kernelry.SlotAttention", queries, cache, *places, scale=scale, window=window)
+        attended = run(
+            "kernelry.SlotAttention", queries, cache, *places, scale=scale, window=window
+        )
         return cast(attended, q.dtype)

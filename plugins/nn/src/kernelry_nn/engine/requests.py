@@ -62,7 +62,8 @@ class Request:
 
     def _add(self, token: int) -> None:
         if token in self._stop:
-            return self._end("stop")
+            self._end("stop")
+            return
         self.tokens.append(token)
         self._tell(token)
         if len(self.tokens) == self._limit:

@@ -59,7 +59,7 @@ class Steps:
         model = self.model
         if isinstance(model, GPT):
             return product(model.norm(hidden), model.tokens.weight, transpose_b=True)
-        return model.logits(hidden)
+        return model.logits(hidden, rounded=True)
 
 
 def _hidden_of_gpt(model: GPT, tokens: kr.Tensor, places: Places) -> kr.Tensor:

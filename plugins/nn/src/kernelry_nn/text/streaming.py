@@ -49,7 +49,9 @@ class TextStream:
         return both[len(shown) :] if both.startswith(shown) else self._tokenizer.decode(self._held)
 
 
-def stream_after(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+def stream_after(
+    tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]
+) -> Iterator[str]:
     """The text of the tokens that follow a prompt, as they come."""
     stream = TextStream(tokenizer, prompt)
     yield from filter(None, map(stream.add, tokens))
