@@ -60,6 +60,12 @@ class StoredTensor(NamedTuple):
         count = np.arange(self.shape[0])[chosen].size
         return StoredTensor((count, *self.shape[1:]), self.format, lambda: self.read()[chosen])
 
+    def converted(self, form: str) -> "StoredTensor":
+        """In a format of floats."""
+        if form == self.format:
+            return self
+        return StoredTensor(self.shape, form, lambda: self.floats().astype(getattr(kr, form)))
+
     def plus(self, offset: float) -> "StoredTensor":
         """With a number added, in float32."""
         return StoredTensor(self.shape, "float32", lambda: self.floats() + np.float32(offset))

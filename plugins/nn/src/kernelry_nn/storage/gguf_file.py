@@ -17,8 +17,8 @@ from kernelry_nn.storage.mapping import mapped, refuse_pointer
 MAGIC = b"GGUF"
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_FORMATS = {0: "float32", 1: "float16", 30: "bfloat16", 2: "Q4_0", 6: "Q5_0", 8: "Q8_0"}
-_FORMATS |= {12: "Q4_K", 13: "Q5_K", 14: "Q6_K"}
+FORMATS = {0: "float32", 1: "float16", 30: "bfloat16", 2: "Q4_0", 6: "Q5_0", 8: "Q8_0"}
+FORMATS |= {12: "Q4_K", 13: "Q5_K", 14: "Q6_K"}
 _MOST_ITEMS, _MOST_STRING_BYTES = 1 << 22, 1 << 27
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
@@ -123,7 +123,7 @@ def _parse(path: Path, header: _Header, size: int) -> tuple[Metadata, dict[str, 
     data = end = header.place + -header.place % alignment
     tensors = {}
     for name, shape, number, offset in entries:
-        form = _FORMATS.get(number) or _refuse_format(path, name, number)
+        form = FORMATS.get(number) or _refuse_format(path, name, number)
         if not shape or not all(shape) or shape[-1] % BLOCKS.get(form, (1,))[0]:
             raise ValueError(f"{name} has the shape {shape}, which {form} cannot hold")
         if name in tensors or not 0 <= data + offset - end < alignment or offset % alignment:

@@ -146,8 +146,10 @@ def _sentence_piece(
     return inner
 
 
-def write_metadata(tokenizer: PretrainedTokenizer, vocabulary: int) -> Metadata:
+def write_metadata(tokenizer: PretrainedTokenizer | None, vocabulary: int) -> Metadata:
     """Keys with Python values, for a model with so many tokens. Integers in a list are int32."""
+    if tokenizer is None:
+        return {f"{_PREFIX}model": "none"}
     content, conventions = json.loads(tokenizer.library_json()), tokenizer.conventions
     model = content["model"]
     require(model["type"] == "BPE", f"GGUF's tokenisers are BPE, and this is {model['type']}")
