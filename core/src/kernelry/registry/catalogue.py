@@ -10,7 +10,7 @@ PACKAGES = frozenset(
     f"kernelry-{name}"
     for name in (
         *("core", "standard", "cpu", "portable", "fused", "opencl", "webgpu", "webgl"),
-        *("vulkan", "torch", "graph", "onnx", "nn", "conformance"),
+        *("vulkan", "torch", "graph", "onnx", "nn", "serve", "conformance"),
     )
 )
 # For each name, the package and the plugin in it.
@@ -27,6 +27,7 @@ COMMANDS = {
     "bench": ("kernelry-conformance", "bench"),
     "new": ("kernelry-conformance", "scaffold"),
     **dict.fromkeys(("demo", "train", "finetune", "generate", "chat"), ("kernelry-nn", "nn")),
+    "serve": ("kernelry-serve", "serve"),
     **dict.fromkeys(("inspect", "run"), ("kernelry-graph", "graph")),
 }
 
