@@ -24,6 +24,7 @@ class Trial:
         notes: Asked after the timing for figures to report beside it, such as peak memory.
         close: Frees what dropping the trial would not.
         once: Whether the first run is what is timed, and there is no other.
+        seconds: Asked after the timing for the time of a contender that times itself.
     """
 
     run: Callable[[], Any]
@@ -32,6 +33,7 @@ class Trial:
     notes: Callable[[], Mapping[str, float]] = dict
     close: Callable[[], object] = lambda: None
     once: bool = False
+    seconds: Callable[[], float] | None = None
 
 
 Contender: TypeAlias = Callable[[], Trial]

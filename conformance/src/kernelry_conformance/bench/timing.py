@@ -3,7 +3,7 @@
 import gc
 import statistics
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kernelry_conformance.bench.suite import Contender, NotComparable, Trial
 
@@ -30,7 +30,8 @@ def measure(contender: Contender) -> Measurement:
     try:
         trial = contender()
         try:
-            return _check_and_time(trial)
+            found = _check_and_time(trial)
+            return replace(found, seconds=trial.seconds()) if trial.seconds else found
         finally:
             trial.close()
     except ImportError as error:

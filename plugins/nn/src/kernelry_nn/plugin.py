@@ -28,7 +28,9 @@ def kernelry_commands(app: typer.Typer) -> None:
 def kernelry_benchmarks(suite: Suite) -> None:
     """Add the rows for training and generation."""
     from kernelry_nn.benchmarks.generation import add_generation_row
+    from kernelry_nn.benchmarks.llama import add_llama_rows
     from kernelry_nn.benchmarks.training import add_training_rows
 
     add_training_rows(suite)
     add_generation_row(suite)
+    add_llama_rows(suite)

@@ -34,6 +34,8 @@ class Steps:
 
         What the padding leaves in the cache is overwritten before any query sees it.
         """
+        if len(tokens) == 1:
+            return 1, self.extend(*map(integers, (tokens, [slot], [position])))
         size = max(n for n in self.chunks if n < 2 * len(tokens) or n == self.chunks[0])
         taken = tokens[:size]
         padded = np.pad(taken, (0, size - len(taken)))[None]
