@@ -45,7 +45,7 @@ def _half(scales: Array) -> Array:
 
 
 def _ratio(a: Array | float, b: Array) -> Array:
-    quotient: Array = a / np.where(abs(b) < 1e-30, np.float32(np.inf), b)
+    quotient: Array = a / np.where(abs(b) < np.float32(1e-30), np.float32(np.inf), b)
     return quotient
 
 

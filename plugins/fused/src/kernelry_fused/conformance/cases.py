@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kernelry_fused.conformance import attention, convolution, generation, quantized, references
+from kernelry_fused.conformance import (
+    attention,
+    convolution,
+    generation,
+    linear,
+    quantized,
+    references,
+)
 from kernelry_fused.conformance.inputs import HALF, KEY, WIDE, int32
 
 if TYPE_CHECKING:
@@ -25,6 +32,7 @@ def add_cases(kit: "Kit") -> None:
         add(kit)
     attention.add_cases(kit)
     convolution.add_cases(kit)
+    linear.add_cases(kit)
     quantized.add_cases(kit)
     generation.add_cases(kit)
 

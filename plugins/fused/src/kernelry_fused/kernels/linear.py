@@ -5,9 +5,19 @@ from typing import Any, NamedTuple
 
 import kernelry as kr
 from kernelry.authoring import require, run
-from kernelry_fused.kernels.checks import cast, product, require_floats, require_last_axis
+from kernelry_fused.kernels.checks import (
+    cast,
+    product,
+    require_floats,
+    require_last_axis,
+    require_shape,
+)
 from kernelry_fused.kernels.formats import format_named
+from kernelry_fused.kernels.gating import CURVES, GatedActivation
+from kernelry_fused.kernels.normalization import RMSNorm
 
+#: A product of so many rows takes as long as reading its weights does.
+FEW_ROWS = 4
 _ROUNDINGS = ("float32", "float16", "bfloat16")
 
 
@@ -23,6 +33,23 @@ def _require_words(words: kr.Meta, format: str, width: int) -> None:
     length = format_named(format, width).plane_starts(width)[-1]
     fits = words.dtype == kr.int32 and words.shape[1:] == (length,)
     require(fits, f"rows of {width} weights in {format} must be int32 of shape [rows, {length}]")
+
+
+def _sizes(
+    x: kr.Meta, weights: kr.Meta, format: str, width: int, rounding: str, *, transpose: bool
+) -> Sizes:
+    require_floats(x=x)
+    require_last_axis("x", x)
+    require(weights.ndim == 2, "weights must be a matrix")
+    require(rounding in _ROUNDINGS, f"rounding must be one of {_ROUNDINGS}, not {rounding!r}")
+    if format:
+        _require_words(weights, format, width)
+    else:
+        require_floats(weights=weights)
+    sides = weights.shape[0], width if format else weights.shape[1]
+    inner, columns = sides[::-1] if transpose else sides
+    require(x.shape[-1] == inner, f"x must have rows of {inner} elements, not {x.shape[-1]}")
+    return Sizes(x.size // inner, inner, columns)
 
 
 @kr.spec
@@ -41,18 +68,34 @@ def Linear(
     `width`. A device may first round both operands to the dtype of `x`, or, if that is float32, to
     the one that `rounding` names. Sums are in float32 at least.
     """
-    require_floats(x=x)
-    require_last_axis("x", x)
-    require(weights.ndim == 2, "weights must be a matrix")
-    require(rounding in _ROUNDINGS, f"rounding must be one of {_ROUNDINGS}, not {rounding!r}")
-    if format:
-        _require_words(weights, format, width)
-    else:
-        require_floats(weights=weights)
-    sides = weights.shape[0], width if format else weights.shape[1]
-    inner, columns = sides[::-1] if transpose else sides
-    require(x.shape[-1] == inner, f"x must have rows of {inner} elements, not {x.shape[-1]}")
-    facts = Sizes(x.size // inner, inner, columns)
+    facts = _sizes(x, weights, format, width, rounding, transpose=transpose)
+    return kr.Inferred(kr.Meta((*x.shape[:-1], facts.columns), x.dtype), facts=facts)
+
+
+@kr.spec
+def FusedLinear(
+    x: kr.Meta,
+    weights: kr.Meta,
+    norm: kr.Meta | None = None,
+    *,
+    format: str = "",
+    width: int = 0,
+    rounding: str = "float32",
+    epsilon: float = 1e-5,
+    activation: str = "",
+) -> kr.Inferred:
+    """Linear, after RMSNorm with the weight `norm` if there is one.
+
+    With an `activation`, the first half of each row of the result gates the second, as in
+    GatedActivation.
+    """
+    facts = _sizes(x, weights, format, width, rounding, transpose=True)
+    require_floats(norm=norm)
+    require_shape(x.shape[-1:], norm=norm)
+    require(epsilon >= 0, f"epsilon must be at least 0, not {epsilon}")
+    require(activation in ("", *CURVES), f"activation must be one of {list(CURVES)}, if any")
+    columns, odd = divmod(facts.columns, 2 if activation else 1)
+    require(not odd, "gated weights must have an even number of rows")
     return kr.Inferred(kr.Meta((*x.shape[:-1], columns), x.dtype), facts=facts)
 
 
@@ -62,6 +105,19 @@ def QuantizedRows(words: kr.Meta, ids: kr.Index, *, format: str, width: int) -> 
     _require_words(words, format, width)
     output = kr.Meta((*ids.shape, width), kr.float32)
     return kr.Inferred(output, index_limits={"ids": words.shape[0]})
+
+
+@kr.composite(FusedLinear)
+def _fused_linear(
+    call: kr.KernelCall, x: kr.Tensor, weights: kr.Tensor, norm: kr.Tensor | None
+) -> kr.Tensor:
+    attrs = dict(call.attrs)
+    epsilon, activation = attrs.pop("epsilon"), attrs.pop("activation")
+    y = run(Linear, x if norm is None else run(RMSNorm, x, norm, epsilon=epsilon), weights, **attrs)
+    if not activation:
+        return y
+    half = call.output.shape[-1]
+    return run(GatedActivation, y[..., :half], y[..., half:], activation=activation)
 
 
 @kr.gradient(Linear)

@@ -38,10 +38,10 @@ def _sum(terms: Values) -> kp.Value:
 
 
 class Floats:
-    """Reads the rows as they are. Their width is a multiple of 4."""
+    """Reads the rows as they are, times `norm` if any. Their width is a multiple of 4."""
 
-    def __init__(self, x: kp.Input, rows: Values, storage: Storage) -> None:
-        self._x, self._rows, self._storage = x, rows, storage
+    def __init__(self, x: kp.Input, norm: kp.Input | None, rows: Values, storage: Storage) -> None:
+        self._x, self._norm, self._rows, self._storage = x, norm, rows, storage
 
     def add_products(
         self, totals: Sequence[Sequence[kp.Var]], weights: kp.Input, columns: Values, unit: kp.Value
@@ -68,14 +68,20 @@ class Floats:
             at = (unit // LANES * UNIT + first) * LANES + unit % LANES * 4
             wanted = at < width if width % (UNIT * LANES) else True
             read = [weights.load4(column * width + at, where=wanted) for column in columns]
-            for row, sums in zip(self._rows, totals, strict=True):
-                factors = self._x.load4(row * width + at, where=wanted)
+            for row, sums in enumerate(totals):
+                factors = self._quad(row, at, wanted)
                 for total, own in zip(sums, read, strict=True):
                     total.set(_dot(factors, own, total))
 
+    def _quad(self, row: int, at: kp.Value, wanted: kp.Value | bool = True) -> Values:
+        quad = self._x.load4(self._rows[row] * self._storage.width + at, where=wanted)
+        if self._norm is None:
+            return quad
+        return [*map(operator.mul, quad, self._norm.load4(at, where=wanted))]
+
     def _elements(self, row: int, unit: kp.Value, run: kp.Operand, format: Format) -> Values:
-        first = self._rows[row] * self._storage.width + format.first_weight(unit, run)
-        return [each for at in range(0, RUN, 4) for each in self._x.load4(first + at)]
+        first = format.first_weight(unit, run)
+        return [each for at in range(0, RUN, 4) for each in self._quad(row, first + at)]
 
     def _run(self, row: int, unit: kp.Value, run: int, format: Format) -> _Run:
         elements = self._elements(row, unit, run, format)
@@ -94,8 +100,10 @@ class Digits(Floats):
     weight. The error is a fraction of what rounding to float16 would cost.
     """
 
-    def __init__(self, group: kp.Group, x: kp.Input, rows: Values, storage: Storage) -> None:
-        super().__init__(x, rows, storage)
+    def __init__(
+        self, group: kp.Group, x: kp.Input, norm: kp.Input | None, rows: Values, storage: Storage
+    ) -> None:
+        super().__init__(x, norm, rows, storage)
         assert storage.format is not None
         # By row, run, byte and unit, so that neighbouring lanes use different banks.
         self._digits = kp.shared((len(rows), 2, 2, storage.units, 4), kp.int32)

@@ -2,21 +2,24 @@
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_fused.kernels.linear import Linear, Sizes
+from kernelry_fused.kernels.linear import FEW_ROWS, FusedLinear, Linear, Sizes
 from kernelry_fused.portable.decoding import Storage, storage_of
 from kernelry_fused.portable.factors import Floats
 from kernelry_fused.portable.linear_tiles import choose_tiling, in_tiles
 from kernelry_fused.portable.linear_vectors import choose_team, in_vectors
 from kernelry_fused.portable.rows import require_groups
 
-# The most rows for the matrix-vector kernel, on devices with matrix cores and without.
-_FEW_WITH_CORES, _FEW = 4, 16
+# Without matrix cores, the matrix-vector kernel stays ahead of the tiles up to so many rows.
+_FEW_WITHOUT_CORES = 16
+
+
+def _is_wide(call: kr.KernelCall) -> bool:
+    return any(each is not None and each.dtype == kr.float64 for each in call.inputs.values())
 
 
 def _has_units(storage: Storage, call: kr.KernelCall) -> bool:
     """Whether the inner axis can be read in vectors, for sums in float32."""
-    is_wide = any(each.dtype == kr.float64 for each in call.inputs.values())
-    return bool(call.attrs["transpose"]) and storage.width % 4 == 0 and not is_wide
+    return call.attrs.get("transpose", True) and storage.width % 4 == 0 and not _is_wide(call)
 
 
 @kp.kernel(Linear, derive=False)
@@ -35,7 +38,7 @@ def linear_by_element(
     total = kp.var(0.0, x.value_dtype)
     if _has_units(storage, call):
         for unit in kp.range(kp.dynamic(storage.units)):
-            Floats(x, [row], storage).add_products([[total]], weights, [column], unit)
+            Floats(x, None, [row], storage).add_products([[total]], weights, [column], unit)
     else:
         for k in kp.range(facts.inner):
             factor = storage.weight(weights, *((column, k) if transpose else (k, column)))
@@ -43,25 +46,37 @@ def linear_by_element(
     return total
 
 
-@kp.plan(Linear, override=True)
-def linear(
-    plan: kp.Plan,
-    x: kp.Array,
-    weights: kp.Array,
-    *,
-    facts: Sizes,
-    format: str,
-    width: int,
-    rounding: str,
-) -> kp.Array:
+def _rounded(plan: kp.Plan) -> kr.DType:
+    """The dtype in which the call's operands are multiplied."""
     require_groups(plan)
-    if kr.float64 in (x.dtype, weights.dtype) or not plan.call.output.size:
+    call = plan.call
+    if _is_wide(call) or not call.output.size:
         raise kr.Declined("this is for results that are summed in float32")
-    storage, x = storage_of(weights, format, width), x.reshape((facts.rows, facts.inner))
-    dtype = x.dtype
-    if dtype == kr.float32 and plan.has_matrix_cores(rounded := getattr(kr, rounding)):
-        dtype = rounded
-    few = _FEW_WITH_CORES if plan.has_matrix_cores(dtype) else _FEW
-    if facts.rows <= few and _has_units(storage, plan.call):
-        return in_vectors(plan, x, weights, storage, choose_team(plan, facts, storage))
-    return in_tiles(plan, x, weights, storage, dtype, choose_tiling(plan, facts, storage, dtype))
+    short = getattr(kr, call.attrs["rounding"])
+    is_shortened = call.output.dtype == kr.float32 and plan.has_matrix_cores(short)
+    return short if is_shortened else call.output.dtype
+
+
+def _few_rows(
+    plan: kp.Plan, x: kp.Array, weights: kp.Array, norm: kp.Array | None = None
+) -> kp.Array:
+    call, dtype = plan.call, _rounded(plan)
+    facts, storage = call.facts, storage_of(weights, call.attrs["format"], call.attrs["width"])
+    most = FEW_ROWS if plan.has_matrix_cores(dtype) else _FEW_WITHOUT_CORES
+    if facts.rows > most or not _has_units(storage, call):
+        raise kr.Declined("this is for a few rows, whose length is a multiple of 4")
+    team = choose_team(plan, facts, storage, may_round=dtype != kr.float32)
+    return in_vectors(plan, x.reshape((-1, x.shape[-1])), weights, storage, team, norm)
+
+
+@kp.plan(Linear, override=True)
+def linear_in_tiles(
+    plan: kp.Plan, x: kp.Array, weights: kp.Array, *, facts: Sizes, format: str, width: int
+) -> kp.Array:
+    dtype, storage = _rounded(plan), storage_of(weights, format, width)
+    tiling = choose_tiling(plan, facts, storage, dtype)
+    return in_tiles(plan, x.reshape((facts.rows, facts.inner)), weights, storage, dtype, tiling)
+
+
+kp.plan(Linear, override=True)(_few_rows)
+kp.plan(FusedLinear)(_few_rows)

@@ -1,12 +1,15 @@
 """The product of a few rows with a large matrix, which is bound by reading that matrix once."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 import kernelry as kr
 import kernelry_portable as kp
+from kernelry_fused.kernels.gating import CURVES
 from kernelry_fused.kernels.linear import Sizes
 from kernelry_fused.portable.decoding import LANES, Storage
-from kernelry_fused.portable.factors import Digits, Floats
+from kernelry_fused.portable.factors import Digits, Floats, Values
 from kernelry_fused.portable.rows import group_sums
 
 
@@ -26,70 +29,133 @@ class Team(NamedTuple):
     prefetch: bool = True
 
 
-def _product(
+class _Layer(NamedTuple):
+    """What a launch computes, as FusedLinear names it."""
+
+    storage: Storage
+    epsilon: float
+    activation: str
+
+    @property
+    def halves(self) -> int:
+        return 2 if self.activation else 1
+
+
+def _sums(
     group: kp.Group,
     x: kp.Input,
     weights: kp.Input,
-    y: kp.Output,
-    *,
+    norm: kp.Input | None,
+    rows: Values,
+    columns: Values,
     storage: Storage,
     team: Team,
-) -> None:
-    block, part = group.ids
-    own_slice, place, lane = kp.unravel(group.thread, (team.slices, team.across, LANES))
-    width, stride = team.across * team.columns, team.slices * LANES
-    places = [place + n * team.across for n in range(team.columns)]
-    columns = [kp.minimum(block * width + each, y.shape[1] - 1) for each in places]
-    rows = [kp.minimum(part * team.rows + n, y.shape[0] - 1) for n in range(team.rows)]
+) -> list[kp.Var]:
+    """This thread's share of the product of each of its rows with each of its columns."""
     totals = [[kp.var(0.0) for _ in columns] for _ in rows]
-    first, trips = own_slice * LANES + lane, kp.ceil_div(storage.units, stride)
-    if team.in_digits and team.prefetch:
-        for column in columns:
-            storage.prefetch(weights, column, kp.minimum(first, storage.units - 1))
-    factors = Digits(group, x, rows, storage) if team.in_digits else Floats(x, rows, storage)
+    first = group.thread // (team.across * LANES) * LANES + group.thread % LANES
+    stride, peeled = team.slices * LANES, int(team.in_digits and team.prefetch)
+    for column in columns if peeled else ():
+        storage.prefetch(weights, column, kp.minimum(first, storage.units - 1))
+    operands = x, norm, rows, storage
+    factors = Digits(group, *operands) if team.in_digits else Floats(*operands)
 
     def add(unit: kp.Value) -> None:
         with kp.when(unit < storage.units):
             factors.add_products(totals, weights, columns, kp.minimum(unit, storage.units - 1))
 
-    peeled = int(team.in_digits and team.prefetch)
     if peeled:
         add(first)
-    if trips > peeled:
+    if (trips := kp.ceil_div(storage.units, stride)) > peeled:
         for trip in kp.range(peeled, trips, unroll=team.unroll):
             add(trip * stride + first)
+    return [total for row in totals for total in row]
 
-    sums = group_sums(([total] for row in totals for total in row), LANES)
-    partials = kp.shared((team.slices, team.rows * width))
+
+def _inverse_norms(group: kp.Group, x: kp.Input, rows: Values, epsilon: float) -> Values:
+    squares = [kp.var(0.0) for _ in rows]
+    for at in kp.range(group.thread, x.shape[1] // 4, group.threads):
+        for row, total in zip(rows, squares, strict=True):
+            for each in x.load4((row * (x.shape[1] // 4) + at) * 4):
+                total.set(kp.fma(each, each, total))
+    return [kp.rsqrt(total / x.shape[1] + epsilon) for total in group_sums(zip(squares))]
+
+
+def _product(
+    group: kp.Group,
+    x: kp.Input,
+    weights: kp.Input,
+    norm: kp.Input | None,
+    y: kp.Output,
+    *,
+    layer: _Layer,
+    team: Team,
+) -> None:
+    block, part = group.ids
+    own_slice, place, lane = kp.unravel(group.thread, (team.slices, team.across, LANES))
+    width = team.across * team.columns // layer.halves
+    own = [block * width + first + place for first in range(0, width, team.across)]
+    columns = [
+        half * y.shape[1] + kp.minimum(column, y.shape[1] - 1)
+        for half in range(layer.halves)
+        for column in own
+    ]
+    rows = [kp.minimum(part * team.rows + n, y.shape[0] - 1) for n in range(team.rows)]
+    sums = group_sums(
+        zip(_sums(group, x, weights, norm, rows, columns, layer.storage, team)), LANES
+    )
+    if norm is not None:  # The norm's factor is the same for a whole row, so it can come last.
+        inverses = _inverse_norms(group, x, rows, layer.epsilon)
+        sums = tuple(total * inverses[n // team.columns] for n, total in enumerate(sums))
+
+    partials = kp.shared((team.slices, team.rows, layer.halves, width))
     with kp.when(lane == 0):
         for n, total in enumerate(sums):
-            partials[own_slice, n * team.across + place] = total
+            partials[(own_slice * len(sums) + n) * team.across + place] = total
     kp.barrier(shared_only=True)
-    for result in kp.range(group.thread, team.rows * width, group.threads):
-        whole = sum((partials[n, result] for n in range(1, team.slices)), partials[0, result])
-        y.put((part * team.rows + result // width, block * width + result % width), whole)
+    for index in kp.range(group.thread, team.rows * width, group.threads):
+        row, column = divmod(index, width)
+        *gate, result = (
+            functools.reduce(
+                operator.add, (partials[n, row, half, column] for n in range(team.slices))
+            )
+            for half in range(layer.halves)
+        )
+        if gate:
+            result = CURVES[layer.activation].value(kp, gate[0]) * result
+        y.put((part * team.rows + row, block * width + column), result)
 
 
-def choose_team(plan: kp.Plan, sizes: Sizes, storage: Storage) -> Team:
+def choose_team(plan: kp.Plan, sizes: Sizes, storage: Storage, *, may_round: bool) -> Team:
     rows = next(n for n in (1, 2, 4) if n >= min(sizes.rows, 4))
     most = min(8, plan.limits.group_size // (4 * LANES))
     slices = max(n for n in (1, 2, 4, 8) if n == 1 or (n <= most and n * LANES <= storage.units))
-    return Team(slices, 4, rows, 2)
+    fits = rows * storage.width * 2.5 + 4096 <= plan.limits.shared_bytes
+    in_digits = may_round and fits and storage.format is not None
+    return Team(slices, 4, rows, 4 if sizes.columns > 4096 else 2, in_digits)
 
 
 def in_vectors(
-    plan: kp.Plan, x: kp.Array, weights: kp.Array, storage: Storage, team: Team
+    plan: kp.Plan,
+    x: kp.Array,
+    weights: kp.Array,
+    storage: Storage,
+    team: Team,
+    norm: kp.Array | None = None,
 ) -> kp.Array:
-    """Launches `x @ weights.T`, for rows that are a multiple of 4."""
+    """Launches the plan's Linear or FusedLinear, for rows that are a multiple of 4."""
+    attrs = plan.call.attrs
+    layer = _Layer(storage, attrs.get("epsilon", 0.0), attrs.get("activation", ""))
     rows, columns = x.shape[0], weights.shape[0]
     y: kp.Array = plan.group(
         _product,
-        kr.Meta((rows, columns), x.dtype),
+        kr.Meta((rows, columns // layer.halves), x.dtype),
         x,
         weights,
+        norm,
         groups=(kp.ceil_div(columns, team.across * team.columns), kp.ceil_div(rows, team.rows)),
         threads=team.slices * team.across * LANES,
-        storage=storage,
+        layer=layer,
         team=team,
     )
     return y
