@@ -2,6 +2,7 @@
 
 import kernelry as kr
 from kernelry.authoring import run
+from kernelry_fused.kernels.gating import GatedActivation
 from kernelry_fused.kernels.linear import FEW_ROWS, FusedLinear, Linear
 from kernelry_fused.rewrites.patterns import attributes, operands
 
@@ -28,7 +29,7 @@ def normed(y: kr.Node) -> kr.Tensor | None:
     return _fused(y, raw, weights, norm, epsilon=attributes(x)["epsilon"])
 
 
-@kr.rule("rewrite:gated product", "kernelry.GatedActivation")
+@kr.rule("rewrite:gated product", GatedActivation)
 def gated(y: kr.Node) -> kr.Tensor | None:
     halves = operands(y)
     if not y.ndim or any(each.kernel != "StridedSlice" or each.uses > 1 for each in halves):
