@@ -1,7 +1,7 @@
 """Rounding weights to GGUF's block formats, on the host."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -58,14 +58,14 @@ def _rounded(x: Array, scale: Array, low: int, high: int) -> Array:
 def _peaks(x: Array, axis: int) -> Array:
     """The elements farthest from 0, with their signs."""
     high, low = x.max(axis, keepdims=True), x.min(axis, keepdims=True)
-    return np.where(high > -low, high, low)
+    peaks: Array = np.where(high > -low, high, low)
+    return peaks
 
 
 def _packed(codes: Array, bits: int, span: int) -> Array:
     """Bytes in which codes that are `span` apart lie side by side, the first lowest."""
     parts = codes.reshape(-1, 8 // bits, span) & (1 << bits) - 1
-    packed: Array = sum(parts[:, at] << at * bits for at in range(8 // bits))  # type: ignore[assignment]
-    return packed
+    return reduce(np.bitwise_or, (parts[:, at] << at * bits for at in range(8 // bits)))
 
 
 def _q8_0(blocks: Array) -> list[Array]:
@@ -80,7 +80,7 @@ def _centred(blocks: Array, middle: int) -> list[Array]:
     return [scale, *fifths, _packed(codes, 4, 16)]
 
 
-def _best(trials: list[tuple[Array, ...]]) -> list[Array]:
+def _best(trials: Sequence[tuple[Array, ...]]) -> list[Array]:
     """For each run, the rest of the trial whose first item is the least."""
     errors, *fits = map(np.stack, zip(*trials, strict=True))
     return [np.take_along_axis(each, errors.argmin(0)[None], 0)[0] for each in fits]

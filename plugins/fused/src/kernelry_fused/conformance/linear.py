@@ -82,7 +82,8 @@ def fused_linear(
     **attrs: Any,
 ) -> Any:
     y = linear(x if norm is None else references.rms_norm(x, norm, epsilon), weights, **attrs)
-    return references.gated(*np.split(y, 2, -1), activation) if activation else y
+    half = y.shape[-1] // 2
+    return references.gated(y[..., :half], y[..., half:], activation) if activation else y
 
 
 def quantized_rows(words: Array, ids: Array, format: str, width: int) -> Any:

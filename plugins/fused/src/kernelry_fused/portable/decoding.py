@@ -50,7 +50,7 @@ class _UnusedRow(_VectorRow):
         return super().word(plane, index) & 0
 
 
-def level(codes: kp.Value, byte: kp.Operand, format: Format) -> kp.Value:
+def level(codes: kp.Value, byte: kp.Value | int, format: Format) -> kp.Value:
     """One of a word's codes, less the middle. A packed product picks it in one instruction."""
     return kp.packed_dot(codes, 1 << byte * 8, -format.middle, signed=False).astype(kp.float32)
 
