@@ -1,6 +1,9 @@
 """Each family against `transformers`, on small seeded models."""
 
 import json
+import re
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -8,6 +11,9 @@ import pytest
 import kernelry as kr
 import kernelry_nn as nn
 from kernelry_nn.families import hugging_face
+from kernelry_nn.storage import hub
+from kernelry_nn.storage.gguf_writing import write_gguf
+from kernelry_nn.text.pretrained import Conventions, PretrainedTokenizer
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
@@ -44,10 +50,8 @@ CASES = {
     "mistral": ("mistral", {"sliding_window": 6, "head_dim": 8}),
     "mistral, no window": ("mistral", {"sliding_window": None, "rope_theta": 1e6}),
     "qwen 2": ("qwen2", {"sliding_window": 4, "max_window_layers": 1, "use_sliding_window": False}),
-    "qwen 2, yarn and a window": (
-        "qwen2",
-        {"rope_scaling": {"type": "yarn", "factor": 4.0} | ORIGINAL} | QWEN_WINDOW,
-    ),
+    "qwen 2, yarn": ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0} | ORIGINAL}),
+    "qwen 2, a window": ("qwen2", QWEN_WINDOW),
     "qwen 3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
     "qwen 3, unusual": (
         "qwen3",
@@ -57,7 +61,11 @@ CASES = {
             | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False}
         },
     ),
-    "gemma 3": ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 16}),
+    "gemma 3": (
+        "gemma3_text",
+        GEMMA
+        | {"query_pre_attn_scalar": 16, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
     "gemma 3, unusual": (
         "gemma3_text",
         GEMMA
@@ -66,6 +74,9 @@ CASES = {
         | {"tie_word_embeddings": False, "layer_types": ["full_attention", "sliding_attention"]},
     ),
 }
+IN_GGUF = "llama 2", "llama 3", "mistral, no window", "qwen 2, yarn", "qwen 3", "gemma 3"
+SHADER_BACKENDS = "opencl", "vulkan", "webgpu", "webgl", "opengl"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 TOKENS = np.random.default_rng(0).integers(0, 101, (2, 24), np.int32)
 
 
@@ -155,3 +166,77 @@ def test_the_gradients_are_those_of_transformers(tmp_path, on_cpu):
     found = hugging_face.write_tensors(model.config, gradient.tensors())
     for name, weight in reference.named_parameters():
         np.testing.assert_allclose(found[name].read(), weight.grad, atol=1e-5, err_msg=name)
+
+
+def as_gguf(case, folder, tokenizer=None, **sizes):
+    reference_of(case, **sizes).save_pretrained(folder)
+    model = nn.load(folder).model
+    write_gguf(folder / "model.gguf", model.config, model.tensors(), tokenizer)
+    return folder / "model.gguf"
+
+
+@pytest.mark.parametrize("case", IN_GGUF)
+def test_a_gguf_file_gives_the_logits_of_the_model_that_it_was_made_from(case, tmp_path, on_cpu):
+    assert_same_logits(nn.load(as_gguf(case, tmp_path)).model, reference_of(case))
+
+
+@pytest.mark.parametrize("case", ["llama 2, dynamic", "qwen 2"])
+def test_transformers_reads_a_gguf_file_as_we_do(case, tmp_path, on_cpu):
+    pytest.importorskip("accelerate")
+    file = as_gguf(case, tmp_path / "gguf")
+    (file.parent / "config.json").unlink()
+    reference = transformers.AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name)
+    assert_same_logits(nn.load(file).model, reference)
+
+
+@pytest.mark.parametrize("case", IN_GGUF)
+def test_llama_cpp_reads_a_gguf_file_as_we_do(case, tmp_path, on_cpu, text):
+    if not shutil.which("llama-perplexity"):
+        pytest.skip("llama.cpp is not on the PATH")
+    inner = nn.BytePairTokenizer.fit([text], 300)._inner
+    tokenizer = PretrainedTokenizer(inner, Conventions(stops=(0,)))
+    file = as_gguf(case, tmp_path, tokenizer, vocab_size=300)
+    options = "-c", "32", "-b", "32", "--chunks", "1", "--device", "none", "-t", "1", "-fa", "off"
+    command = ["llama-perplexity", "-m", file, "-p", text, *options]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
+    expected = float(re.search(r"PPL = ([\d.]+)", done.stderr + done.stdout)[1])
+    loaded = nn.load(file)
+    tokens = kr.asarray(loaded.encode_prompt(text)[:32])
+    losses = nn.cross_entropy(loaded.model(tokens[None])[0, 16:-1], tokens[17:])
+    assert np.exp(losses.numpy().mean()) == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.parametrize("case", ["llama, unusual", "qwen 3, unusual", "gemma 3, unusual"])
+def test_what_gguf_cannot_say_is_not_written(case, tmp_path, on_cpu):
+    with pytest.raises(kr.InvalidArgumentError, match="a GGUF file cannot say"):
+        as_gguf(case, tmp_path)
+
+
+@pytest.fixture(params=["135M", pytest.param("360M", marks=pytest.mark.exhaustive)], scope="module")
+def smol(request):
+    """A name, a conversation's tokens with the greedy reply, and their logits in `transformers`."""
+    name = f"HuggingFaceTB/SmolLM2-{request.param}-Instruct"
+    try:
+        folder = hub.download(name, lambda folder: None)
+    except nn.CheckpointError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=True)
+    tokens = reference.generate(torch.tensor([prompt.input_ids]), max_new_tokens=8, do_sample=False)
+    return name, prompt.input_ids, tokens.numpy(), reference(tokens).logits.detach().numpy()
+
+
+@pytest.mark.parametrize(
+    "backend",
+    ["cpu", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in SHADER_BACKENDS)],
+    indirect=True,
+)
+def test_smollm2_gives_the_logits_and_the_greedy_text_of_transformers(smol, backend):
+    name, prompt, tokens, expected = smol
+    loaded = nn.load(name)
+    assert loaded.chat and 2 in loaded.stop_tokens
+    assert loaded.encode_chat(QUESTION) == prompt
+    logits = loaded.model(kr.asarray(tokens.astype(np.int32))).numpy()
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
+    assert logits[0, len(prompt) - 1 : -1].argmax(-1).tolist() == tokens[0, len(prompt) :].tolist()

@@ -22,7 +22,7 @@ def write_gguf(
     tensors: Mapping[str, StoredTensor],
     tokenizer: PretrainedTokenizer | None,
 ) -> None:
-    """Writes a tensor at a time. Matrices keep their formats, and llama.cpp wants float32 vectors."""
+    """Writes a tensor at a time. Matrices keep their formats; llama.cpp wants float32 vectors."""
     metadata = write_metadata(config) | gguf_tokenizer.write_metadata(tokenizer, config.vocabulary)
     written = {
         name: tensor if len(tensor.shape) > 1 else tensor.converted("float32")

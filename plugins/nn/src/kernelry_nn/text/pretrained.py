@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import msgspec
@@ -18,9 +18,10 @@ from kernelry_nn.text.tokenization import BytePairTokenizer, require_unicode
 if TYPE_CHECKING:
     import tokenizers
 
-# Put inside a special token that a message spells. The tokeniser looks for special tokens before
-# it normalises, and its normaliser then takes this out. Unicode keeps these for internal use.
-_BREAK = "\ufdd0\ufdef\ufdd1"
+    from kernelry_nn.text.special import SpecialTokens
+
+# Markers of turns, which files don't always flag as special.
+_MARKER = re.compile(r"<\|\w+\|>|</?s>|<start_of_turn>|\[/?INST\]")
 
 # Models end their turns with these, though many files name only the end of a text.
 _ENDS = (
@@ -61,13 +62,6 @@ class PretrainedTokenizer(BytePairTokenizer):
         added = inner.get_added_tokens_decoder()
         ends = {number for number, token in added.items() if token.content in _ENDS}
         self.stop_tokens = frozenset({*conventions.stops, *ends, self.end_token} - {None})
-        self._special = {
-            number: token.content
-            for number, token in added.items()
-            if token.special
-            or number in self.stop_tokens
-            or token.content in conventions.named.values()
-        }
 
     @property
     def size(self) -> int:
@@ -110,17 +104,10 @@ class PretrainedTokenizer(BytePairTokenizer):
         self, messages: Sequence[Mapping[str, Any]], *, reply: bool = True, **variables: Any
     ) -> list[int]:
         """The tokens of `render_chat`. A special token that a message spells stays plain text."""
-        given = _each_text({"messages": messages, **variables}, self._broken)
+        given = self._special.broken({"messages": messages, **variables})
         text = self.render_chat(**given, reply=reply)
         require_unicode(text)
-        inner = self._mending if _BREAK in text else self._inner
-        tokens: list[int] = inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        if sum(token in self._special for token in tokens) > len(self._spelt.findall(text)):
-            raise TextError(
-                "a message holds text that this model's tokeniser would turn into a special "
-                "token; reword it"
-            )
-        return self._known(tokens)
+        return self._known(self._special.encode(text))
 
     def _known(self, tokens: list[int]) -> list[int]:
         if (largest := max(tokens, default=0)) >= self._size:
@@ -128,28 +115,15 @@ class PretrainedTokenizer(BytePairTokenizer):
         return tokens
 
     @functools.cached_property
-    def _spelt(self) -> re.Pattern[str]:
-        """Finds where a special token begins."""
-        return re.compile(f"(?=(?:{'|'.join(map(re.escape, self._special.values())) or '(?!)'}))")
+    def _special(self) -> SpecialTokens:
+        from kernelry_nn.text.special import SpecialTokens
 
-    def _broken(self, text: str) -> str:
-        pieces, start = [], 0
-        for found in self._spelt.finditer(text):
-            pieces.append(text[start : found.start() + 1])
-            start = found.start() + 1
-        return _BREAK.join([*pieces, text[start:]])
-
-    @functools.cached_property
-    def _mending(self) -> tokenizers.Tokenizer:
-        import tokenizers
-
-        content = json.loads(self._inner.to_str())
-        mend = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
-        steps = [mend, *filter(None, [content["normalizer"]])]
-        content["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        for token in content["added_tokens"]:
-            token["normalized"] &= token["id"] not in self._special
-        return tokenizers.Tokenizer.from_str(json.dumps(content))
+        special = {
+            number: token.content
+            for number, token in self._inner.get_added_tokens_decoder().items()
+            if token.special or number in self.stop_tokens or _MARKER.fullmatch(token.content)
+        }
+        return SpecialTokens(self._inner, special)
 
     def library_json(self) -> str:
         """The content of a tokenizer.json."""
@@ -169,18 +143,3 @@ class PretrainedTokenizer(BytePairTokenizer):
             return cls(inner, msgspec.convert(content["conventions"], Conventions))
         except Exception as error:  # the library raises nothing more specific
             raise ValueError(str(error)) from error
-
-
-def _each_text(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
-    if depth > 100:
-        raise TextError("the messages are nested too deeply")
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {
-            _each_text(key, change): _each_text(item, change, depth + 1)
-            for key, item in value.items()
-        }
-    if isinstance(value, Sequence):
-        return [_each_text(item, change, depth + 1) for item in value]
-    return value
