@@ -66,12 +66,14 @@ def our_perplexity(loaded, text, context, chunks):
 
 
 def compare(file, options):
-    output = llama(
+    command = (
         *("llama-perplexity", "-m", file, "-f", options.text, "--device", "none", "--no-warmup"),
         *("-c", options.context, "-b", options.context, "--chunks", options.chunks, "--no-escape"),
         *("-t", options.threads),
     )
-    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", output)[1])
+    # llama.cpp sometimes exits before it has written the end of its log.
+    outputs = (llama(*command) for _ in range(5))
+    theirs = next(float(x) for output in outputs for x in re.findall(r"PPL = ([\d.]+)", output))
     loaded, text = (
         nn.load(file),
         options.text.read_text("utf-8")[: 20 * options.context * options.chunks],

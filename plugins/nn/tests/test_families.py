@@ -198,8 +198,9 @@ def test_llama_cpp_reads_a_gguf_file_as_we_do(case, tmp_path, on_cpu, text):
     file = as_gguf(case, tmp_path, tokenizer, vocab_size=300)
     options = "-c", "32", "-b", "32", "--chunks", "1", "--device", "none", "-t", "1", "-fa", "off"
     command = ["llama-perplexity", "-m", file, "-p", text, *options]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
-    expected = float(re.search(r"PPL = ([\d.]+)", done.stderr + done.stdout)[1])
+    # llama.cpp sometimes exits before it has written the end of its log.
+    runs = (subprocess.run(command, capture_output=True, check=True) for _ in range(10))
+    expected = next(float(x) for done in runs for x in re.findall(rb"\[1\]([\d.]+),", done.stdout))
     loaded = nn.load(file)
     tokens = kr.asarray(loaded.encode_prompt(text)[:32])
     losses = nn.cross_entropy(loaded.model(tokens[None])[0, 16:-1], tokens[17:])

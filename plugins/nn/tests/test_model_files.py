@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import struct
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -282,3 +284,64 @@ def test_a_model_without_a_tokeniser_takes_numbers(folder):
     assert loaded.encode_prompt("3 269") == [3, 269]
     with pytest.raises(nn.TextError, match="no tokeniser"):
         loaded.encode_prompt("Hello")
+
+
+PLUGIN = """
+import kernelry as kr
+
+KERNELRY_API = 1
+
+
+@kr.hookimpl
+def kernelry_nn_families(families):
+    from kernelry_nn import Family
+
+    layers = {"down": ("model.layers.{}.mlp.shrink", "blk.{}.ffn_down")}
+    families["alpaca"] = Family("AlpacaForCausalLM", settings={"width": "dim"}, layers=layers)
+"""
+
+
+def test_a_plugin_adds_a_family(folder, tmp_path):
+    expected = logits(folder)
+    arrays = safetensors.numpy.load((folder / "model.safetensors").read_bytes())
+    renamed = {name.replace("down_proj", "shrink"): x for name, x in arrays.items()}
+    safetensors.numpy.save_file(renamed, folder / "model.safetensors")
+    change(folder / "config.json", {"model_type": "alpaca", "dim": 256, "hidden_size": None})
+    (tmp_path / "alpaca.py").write_text(PLUGIN)
+    (record := tmp_path / "alpaca-1.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: alpaca\nVersion: 1.0\n")
+    (record / "entry_points.txt").write_text("[kernelry]\nalpaca = alpaca\n")
+    script = "import kernelry as kr, kernelry_nn as nn; kr.set_backend('cpu'); "
+    script += f"print(nn.load('model').model(kr.asarray({TOKENS})).tolist())"
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
+    np.testing.assert_allclose(json.loads(output), expected, atol=1e-5)
+
+
+def test_the_hub_is_asked_only_for_what_is_needed_and_can_be_run(folder, tmp_path, monkeypatch):
+    (folder / "pytorch_model.bin").touch()
+    cache = tmp_path / "cache"
+
+    def snapshot_download(name, allow_patterns, local_files_only=False, **options):
+        cache.mkdir(exist_ok=True)
+        for file in allow_patterns * (not local_files_only):
+            if (folder / file).exists():
+                shutil.copy(folder / file, cache)
+        return str(cache)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    config = (folder / "config.json").read_text()
+    for settings, error in (
+        ({"hidden_act": "xielu"}, nn.CheckpointError),
+        ({"hidden_size": 2**30}, kr.OutOfMemoryError),
+    ):
+        change(folder / "config.json", settings)
+        with pytest.raises(error):
+            nn.load("owner/name")
+        assert not (cache / "model.safetensors").exists()
+        (folder / "config.json").write_text(config)
+    assert nn.load("owner/name").chat
+    left = {file.name for file in folder.iterdir()} - {file.name for file in cache.iterdir()}
+    assert left == {"pytorch_model.bin", "model.gguf"}
+    assert nn.load("owner/name/model.gguf").model.config.width == 256
+    with pytest.raises(nn.CheckpointError, match=r"has no file other\.gguf"):
+        nn.load("owner/name/other.gguf")

@@ -17,11 +17,13 @@ def format_named(name: str) -> str:
     return form
 
 
-def quantized(tensors: Mapping[str, StoredTensor], form: str) -> dict[str, StoredTensor]:
+def quantized(tensors: Mapping[str, StoredTensor], form: str | None) -> dict[str, StoredTensor]:
     """The tensors with their float matrices in a format, or in the nearest that their width allows.
 
     The matrix that gives the logits suffers most from rounding, so it gets six bits at least.
     """
+    if form is None:
+        return dict(tensors)
     head = "head.weight" if "head.weight" in tensors else "tokens.weight"
     return {
         name: _quantized(tensor, "Q6_K" if name == head and form != "Q8_0" else form)

@@ -76,6 +76,14 @@ def held(tensor: kr.Tensor) -> StoredTensor:
     return StoredTensor(tensor.shape, tensor.dtype.name, tensor.numpy)
 
 
+def blank(config: DecoderConfig, form: str) -> dict[str, StoredTensor]:
+    """Zeros, for work that needs only the names and the sizes of a model's tensors."""
+    return {
+        name: StoredTensor(shape, form, functools.partial(np.zeros, shape, getattr(kr, form)))
+        for name, shape in config.shapes().items()
+    }
+
+
 def drawn(config: DecoderConfig, seed: int) -> dict[str, StoredTensor]:
     """The first weights of a new model."""
 

@@ -11,7 +11,7 @@ import numpy as np
 from kernelry.authoring import require
 from kernelry_nn.decoder.config import MOST_LAYERS, DecoderConfig
 from kernelry_nn.decoder.rotary import Rotary, yarn_amplitude
-from kernelry_nn.decoder.stored import StoredTensor, check_shapes
+from kernelry_nn.decoder.stored import StoredTensor, blank, check_shapes
 from kernelry_nn.families.family import Family
 from kernelry_nn.families.known import families, family_named
 from kernelry_nn.fields import typed
@@ -168,10 +168,8 @@ def write_metadata(config: DecoderConfig) -> Metadata:
         raw[_CAP] = float(config.logit_cap)
     metadata = {f"{family.gguf}.{key}": value for key, value in raw.items()}
     metadata["general.architecture"] = family.gguf
-    unread = {
-        name: StoredTensor(x, "float32", NotImplemented) for name, x in config.shapes().items()
-    }
-    config.require_same(read_config(metadata, write_tensors(config, unread)), "a GGUF file")
+    tensors = write_tensors(config, blank(config, "float32"))
+    config.require_same(read_config(metadata, tensors), "a GGUF file")
     return metadata
 
 

@@ -11,7 +11,7 @@ from kernelry_nn.decoder import capacity
 from kernelry_nn.decoder.config import DecoderConfig
 from kernelry_nn.decoder.model import Decoder
 from kernelry_nn.decoder.quantizing import format_named, quantized
-from kernelry_nn.decoder.stored import StoredTensor
+from kernelry_nn.decoder.stored import StoredTensor, blank
 from kernelry_nn.errors import CheckpointError
 from kernelry_nn.families import gguf
 from kernelry_nn.language_model import LanguageModel
@@ -41,7 +41,7 @@ def load(
             Q6_K.
     """
     form = None if quantize is None else format_named(quantize)
-    path = _located(model)
+    path = _located(model, form)
     if (path / MANIFEST).exists():
         _refuse_quantizing(form, f"{path} is a training run; export it first")
         return _load_trained(path, best)
@@ -61,7 +61,7 @@ def load(
             tokenizer.fit_to(config.vocabulary)
     except ValueError as error:
         raise CheckpointError(f"cannot use {path}: {error}") from error
-    decoder = _on_device(config, quantized(tensors, form) if form else tensors)
+    decoder = _on_device(config, quantized(tensors, form))
     if tokenizer is None:
         logging.getLogger(__name__).warning("%s has no tokeniser; tokens go by number", model)
         return LanguageModel(decoder, NumberTokenizer(config.vocabulary))
@@ -78,7 +78,7 @@ def _read_gguf(path: Path) -> _Contents:
     return config, gguf.read_tensors(config, found), gguf_tokenizer.read_tokenizer(metadata)
 
 
-def _located(model: str | os.PathLike[str]) -> Path:
+def _located(model: str | os.PathLike[str], form: str | None) -> Path:
     path = Path(model)
     if path.is_file() and path.suffix in _IN_A_FOLDER:
         raise CheckpointError(f"{path} is a file; give the folder that holds the model")
@@ -92,11 +92,16 @@ def _located(model: str | os.PathLike[str]) -> Path:
         raise CheckpointError(f"the file {path} does not exist")
     if not (is_name and _HUB_NAME.fullmatch(str(model))):
         raise CheckpointError(f"the model folder {path} does not exist")
-    return hub.download(str(model), _check_config)
+    return hub.download(str(model), lambda folder: _check_config(folder, form))
 
 
-def _check_config(folder: Path) -> None:
-    (gpt2.read_config if hub.is_gpt2(folder) else pretrained.read_config)(folder)
+def _check_config(folder: Path, form: str | None) -> None:
+    """Raises if the weights are not worth fetching, even if they turn out to have 16 bits."""
+    if hub.is_gpt2(folder):
+        gpt2.read_config(folder)
+        return
+    tensors = blank(pretrained.read_config(folder), "float16")
+    capacity.require_room(capacity.bytes_needed(quantized(tensors, form).values()))
 
 
 def _refuse_quantizing(form: str | None, reason: str) -> None:
