@@ -26,9 +26,11 @@ class Scheduler:
     """Alternates a chunk of one prompt with a step of all the requests that are past theirs."""
 
     def __init__(self, steps: Steps, slots: int, vocabulary: int) -> None:
-        self.steps, self._vocabulary, self._draw = steps, vocabulary, kr.jit(draw)
+        self.steps, self._vocabulary = steps, vocabulary
         self.waiting: list[Request] = []
-        self._sizes = [1 << n for n in range((slots - 1).bit_length())] + [slots]
+        sizes = [1 << n for n in range((slots - 1).bit_length())] + [slots]
+        # One jitted function for all sizes would warn of its many recordings.
+        self._draws = {rows: kr.jit(draw) for rows in sizes}
         # The tokens that each free slot still holds, from the least recently used.
         self._free: dict[int, list[int]] = {slot: [] for slot in range(slots)}
         self._prompting: tuple[int, Request, int] | None = None
@@ -62,15 +64,15 @@ class Scheduler:
         """Records each size of chunk and of batch, in no slot."""
         for size in self.steps.chunks:
             self.steps.feed(-1, 0, [0] * size)
-        for rows in self._sizes:
+        for rows, drawer in self._draws.items():
             for sampling in Sampling(), Sampling(repetition_penalty=2):
                 members = {-1: Request([0], 1, sampling, frozenset(), None)}
-                Batch(members, rows, self._vocabulary, self._draw).step(self.steps)
+                Batch(members, rows, self._vocabulary, drawer).step(self.steps)
         kr.synchronize()
 
     def _batch_of(self, members: dict[int, Request]) -> Batch:
-        rows = next(size for size in self._sizes if size >= len(members))
-        return Batch(members, rows, self._vocabulary, self._draw)
+        rows = next(size for size in self._draws if size >= len(members))
+        return Batch(members, rows, self._vocabulary, self._draws[rows])
 
     def _admit(self, request: Request) -> None:
         """Takes the slot that holds most of the prompt, unless more there would be lost."""

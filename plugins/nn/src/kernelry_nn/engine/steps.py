@@ -1,6 +1,6 @@
 """A model's recorded work over a cache with slots: a chunk of a prompt, or a token for each row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -27,7 +27,14 @@ class Steps:
         self.model, self.layers = model, allocate(model.config, slots, capacity)
         self.capacity = self.layers[0].shape[1]
         self.chunks = sorted({min(size, self.capacity) for size in CHUNKS})
-        self.extend, self._chunk = kr.jit(self._extend), kr.jit(self._run_chunk)
+        self._chunk = kr.jit(self._run_chunk)
+        self._by_rows: dict[int, Callable[..., kr.Tensor]] = {}
+
+    def extend(self, tokens: kr.Tensor, slots: kr.Tensor, positions: kr.Tensor) -> kr.Tensor:
+        """The logits [batch, vocabulary] after one more token in each row. All are [batch]."""
+        if tokens.size not in self._by_rows:
+            self._by_rows[tokens.size] = kr.jit(self._extend)
+        return self._by_rows[tokens.size](tokens, slots, positions)
 
     def feed(self, slot: int, position: int, tokens: Sequence[int]) -> tuple[int, kr.Tensor]:
         """Runs a chunk of tokens. Gives how many it took, and the logits [1, vocabulary] after.
@@ -48,7 +55,6 @@ class Steps:
         return self._logits(kr.take(self._hidden(tokens, slot, position), last, axis=0))
 
     def _extend(self, tokens: kr.Tensor, slots: kr.Tensor, positions: kr.Tensor) -> kr.Tensor:
-        """The logits [batch, vocabulary] after one more token in each row. All are [batch]."""
         return self._logits(self._hidden(kr.reshape(tokens, (-1, 1)), slots, positions))
 
     def _hidden(self, tokens: kr.Tensor, slots: kr.Tensor, starts: kr.Tensor) -> kr.Tensor:
