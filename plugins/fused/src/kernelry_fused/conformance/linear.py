@@ -118,12 +118,10 @@ def add_cases(kit: "Kit") -> None:
         attrs: dict[str, Any] = {"format": format, "width": width}
         words, is_quick = _words(format, 37, width), format == "Q4_K"
         lookups.add(words, int32([[36, 0], [-1, 37], [5, 5]]), **attrs)
-        single = packed.using(dtypes=["float32"], quick=is_quick)
-        packed.using(dtypes=["float32", "float16"], quick=is_quick).add(
-            normal(width), words, **attrs
-        )
+        packed.using(dtypes=["float32", "float16"], quick=False).add(normal(width), words, **attrs)
+        single = packed.using(dtypes=["float32"], quick=False)
         single.add(normal(35, width), words, **attrs)
-        single.add(normal(3, 37), words, transpose=False, **attrs)
+        single.using(quick=is_quick).add(normal(3, 37), words, transpose=False, **attrs)
 
     attrs, words = {"format": "Q6_K", "width": 2304}, _words("Q6_K", 70, 2304)
     for rows in (1, 3, 16, 270):

@@ -7,6 +7,9 @@ import kernelry_portable as kp
 from kernelry_fused.kernels.linear import Sizes
 from kernelry_fused.portable.decoding import Storage
 
+# A thread stages this many neighbours of an operand.
+_RUN = 8
+
 
 class Tiling(NamedTuple):
     """A group's tile, the parts of the inner axis, and whether the weights are decoded first."""
@@ -17,6 +20,11 @@ class Tiling(NamedTuple):
     splits: int = 1
     decodes_first: bool = False
     threads: int | None = None
+    ways: int = 1
+
+
+def _spread(at: kp.Value, ways: int) -> kp.Value:
+    return at if ways == 1 else at // _RUN * ways * _RUN + at % _RUN
 
 
 def _product(
@@ -34,13 +42,15 @@ def _product(
     part, across, down = group.ids
     rows = down * tiling.rows + kp.rows(tiling.rows)
     columns = across * tiling.columns + kp.columns(tiling.columns)
-    total = kp.var(0.0)
+    total, depth = kp.var(0.0), tiling.depth // tiling.ways
     for step in kp.range(steps):
         first = (part * steps + step) * tiling.depth
-        inner = first + kp.rows(tiling.depth)
-        place = (columns, inner) if transpose else (inner, columns)
-        right = storage.weight(weights, *place, (inner < x.shape[1]) & (columns < y.shape[2]))
-        total += kp.dot(x.get((rows, first + kp.columns(tiling.depth))), right, x.dtype)
+        starts, along = (first + _spread(at(depth), tiling.ways) for at in (kp.rows, kp.columns))
+        wanted = (starts < x.shape[1]) & (columns < y.shape[2])
+        for shift in range(0, tiling.ways * _RUN, _RUN):
+            place = (columns, starts + shift) if transpose else (starts + shift, columns)
+            right = storage.weight(weights, *place, wanted)
+            total += kp.dot(x.get((rows, along + shift)), right, x.dtype)
     y.put((part, rows, columns), total)
 
 
@@ -68,7 +78,9 @@ def choose_tiling(plan: kp.Plan, sizes: Sizes, storage: Storage, dtype: kr.DType
     wanted = plan.limits.compute_units * (4 if rows < 64 else 1)
     splits = int(max(1, min(wanted // groups, sizes.inner // 256, 8)))
     is_worth = sizes.rows > 256 and sizes.inner * sizes.columns <= 2**27
-    return tiling._replace(splits=splits, decodes_first=is_worth and storage.format is not None)
+    if storage.format is None or is_worth or not plan.call.attrs["transpose"]:
+        return tiling._replace(splits=splits, decodes_first=is_worth and storage.format is not None)
+    return tiling._replace(splits=splits, ways=tiling.depth // 32)
 
 
 def in_tiles(
