@@ -63,7 +63,7 @@ def download(name: str, check: Callable[[Path], object]) -> Path:
         if has_settings and all(file.exists() for file in needed):
             return cached
 
-    folder = fetch(name, CONFIG, *_SMALL)
+    folder = fetch(name, CONFIG, *_SMALL, quietly=True)
     if not (folder / CONFIG).exists():
         raise CheckpointError(
             f"{name} has no {CONFIG}; for a GGUF file there, give {name}/FILE.gguf"
@@ -91,12 +91,18 @@ def is_gpt2(folder: Path) -> bool:
     return (folder / CONFIG).exists() and read_json(folder / CONFIG).get("model_type") == "gpt2"
 
 
-def fetch(name: str, *files: str) -> Path:
-    """The hub's folder for a model, with those of the files that it has. It shows progress."""
+def fetch(name: str, *files: str, quietly: bool = False) -> Path:
+    """The hub's folder for a model, with those of the files that it has."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
 
+    class Hidden(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    bar = Hidden if quietly else None
     try:
-        return Path(snapshot_download(name, allow_patterns=list(files)))
+        return Path(snapshot_download(name, allow_patterns=list(files), tqdm_class=bar))
     except Exception as error:  # the hub raises its own errors and those of its HTTP library
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(
