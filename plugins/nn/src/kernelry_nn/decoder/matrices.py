@@ -16,8 +16,8 @@ class Matrix(Module):
     """A weight [outputs, inputs], from the rows of some tensors of one format."""
 
     def __init__(self, parts: Sequence[StoredTensor]) -> None:
-        arrays = [part.read() for part in parts]
-        data, form = np.concatenate(arrays) if len(arrays) > 1 else arrays[0], parts[0].format
+        form = parts[0].format
+        data = np.concatenate([part.read() for part in parts]) if parts[1:] else parts[0].read()
         self.weight: kr.Variable | kf.QuantizedMatrix = (
             kf.QuantizedMatrix.from_bytes(data, form) if form in BLOCKS else kr.Variable(data)
         )
