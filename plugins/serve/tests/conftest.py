@@ -125,7 +125,7 @@ def serving(model):
     """Serves the model as "tiny" on a thread, and gives a client that also holds its parts."""
 
     @contextlib.contextmanager
-    def serve(slots=4, queue=16, key=None):
+    def serve(slots=4, queue=16, key=None, model=model):
         with kr.use_backend("cpu"):
             engine = SteppedEngine(model.model, slots, None, model.tokenizer.size)
         with engine, listen("127.0.0.1", 0) as listener:

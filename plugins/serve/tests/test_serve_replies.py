@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
+import kernelry_nn as nn
 from kernelry_serve.stops import StopFilter
 
 openai = pytest.importorskip("openai")
@@ -167,6 +168,18 @@ def test_text_is_held_back_only_while_it_may_begin_a_stop_string():
             assert passed == seen[: next(unsure)]
 
 
+def test_a_gpt_of_characters_ends_its_reply_at_a_blank_line(serving):
+    tokenizer = nn.CharacterTokenizer.fit(["User: a\nAssistant:"])
+    with kr.use_backend("cpu"):
+        gpt = nn.GPT(nn.GPTConfig(tokenizer.size, context=64, layers=1, heads=2, width=16))
+    with serving(16, model=nn.LanguageModel(gpt, tokenizer, chat=True)) as client:
+        messages = [{"role": "user", "content": "a"}]
+        reply = chat(client, messages, temperature=1, seed=0, n=16, max_tokens=40)
+        made = [tokenizer.decode(request.tokens) for request in client.engine.submitted]
+    assert [x.message.content for x in reply.choices] == [x.partition("\n\n")[0] for x in made]
+    assert {choice.finish_reason for choice in reply.choices} == {"stop", "length"}
+
+
 def test_a_seed_decides_the_text(client):
     seeds = 0, 1, -1, 2**40, 2**63 - 1, None, None
     texts = [complete(client, temperature=1.5, seed=seed).choices[0].text for seed in seeds]
@@ -214,6 +227,7 @@ def test_parameters_that_ask_for_nothing_are_accepted(client):
         "presence_penalty": 0,
         "top_p": 1,
         "top_k": -1,
+        "max_tokens": 12.0,
         "logit_bias": {},
         "logprobs": False,
         "top_logprobs": None,
@@ -227,7 +241,10 @@ def test_parameters_that_ask_for_nothing_are_accepted(client):
         "stream_options": None,
     }
     assert chat(client, extra_body=neutral).choices == chat(client).choices
-    assert complete(client, extra_body=neutral).choices == complete(client, stop="").choices
+    assert (
+        complete(client, extra_body=neutral).choices
+        == complete(client, stop="", max_tokens=12).choices
+    )
 
 
 def test_the_example_of_the_manual_prints_a_reply(

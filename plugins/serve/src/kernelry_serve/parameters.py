@@ -191,7 +191,7 @@ def parse(body: bytes, kind: type[Kind]) -> Kind:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         message = f"the body is not a JSON object in UTF-8: {error}"
         raise ApiError(400, "invalid_json", message) from None
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: _whole(value) for name, value in given.items() if value is not None}
     _refuse_others(given, kind.__struct_fields__)
     try:
         return msgspec.convert(given, kind)
@@ -199,6 +199,11 @@ def parse(body: bytes, kind: type[Kind]) -> Kind:
         named = re.search(r"at `\$\.(.*)`$|required field `(\w+)`$", str(error))
         parameter = named and (named[1] or named[2])
         raise ApiError(400, "invalid_value", str(error)[-300:], parameter) from None
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and some languages write 100 as 100.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _refuse_others(given: dict[str, Any], implemented: Collection[str]) -> None:
