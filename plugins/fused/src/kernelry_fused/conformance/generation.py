@@ -74,7 +74,9 @@ def _places(slots: list[int], positions: list[int]) -> tuple[Array, Array]:
 
 def _add_slot_cases(kit: "Kit") -> None:
     normal = kit.normal
-    appends = kit.kernel("kernelry.AppendToSlots", append_to_slots).using(gradient=False)
+    appends = kit.kernel("kernelry.AppendToSlots", append_to_slots)
+    # A derived batch would have two members in one slot.
+    appends = appends.using(gradient=False, derive=False)
     new = normal(3, 2, 2, 4), normal(3, 2, 2, 4)
     appends.add(normal(4, 5, 2, 2, 4), *new, *_places([2, -1, 0], [1, 0, 4]))
     appends.refuses(normal(4, 5, 2, 1, 4), *new, *_places([2, 1, 0], [1, 0, 3]))

@@ -12,11 +12,12 @@ import kernelry as kr
 import kernelry_portable as kp
 from kernelry_fused.kernels.dropout import salt_of
 from kernelry_fused.kernels.sampling import NOISE_LEVELS, WIDEST_GAP, SampleTokens, noise_level
-from kernelry_fused.portable.rows import group_sum, require_groups
+from kernelry_fused.portable.rows import require_groups
 
 _BLOCK = 16
-# Each round halves the range, so after these it is far below the logits' rounding.
-_ROUNDS = 32
+# Enough for two searches to get below the logits' rounding. Most end within a dozen.
+_ROUNDS = 64
+_COUNTING, _TOTALLING, _WEIGHING, _DONE = range(4)
 
 
 def _block_peak(i: kp.Value, logits: kp.Input, *, out: kr.Meta) -> kp.Value:
@@ -38,47 +39,57 @@ class _Row:
         self.peak: kp.Value = kp.group_reduce(highest, kp.maximum)
 
     def sweep(self, floor: kp.Value, visit: Callable[[kp.Value, kp.Value], None]) -> kp.Value:
-        """Visits this thread's tokens from `floor` up, and gives its largest other logit."""
-        group, blocks, below = self._group, self._peaks.shape[1], kp.var(-math.inf)
+        """Visits this thread's blocks that reach `floor`, and gives the others' highest peak."""
+        group, blocks, skipped = self._group, self._peaks.shape[1], kp.var(-math.inf)
         for block in kp.range(group.thread, blocks, group.threads):
             peak = self._peaks[group.id, block]
             with kp.when(peak >= floor):
-                tokens = [n * blocks + block for n in range(_BLOCK)]
-                logits = [self._logits.get((group.id, token), -math.inf) for token in tokens]
-                for token, logit in zip(tokens, logits, strict=True):
-                    with kp.when((logit >= floor) & (logit > -math.inf)):
-                        visit(token, logit)
-                    below.set(kp.fast_maximum(below, kp.where(logit < floor, logit, below)))
+                for n in kp.range(_BLOCK):
+                    token = n * blocks + block
+                    visit(token, self._logits.get((group.id, token), -math.inf))
             with kp.otherwise():
-                below.set(kp.fast_maximum(below, peak))
-        return below.get()
+                skipped.set(kp.fast_maximum(skipped, peak))
+        return skipped.get()
 
-    def weigh(self, floor: kp.Value, weight: Callable[[kp.Value], kp.Operand]) -> list[kp.Value]:
-        """The weight of the logits from `floor` up, the least of them, and the largest below."""
-        total, above = kp.var(0.0), kp.var(math.inf)
+    def weigh(self, floor: kp.Value, sharpness: kp.Value) -> tuple[kp.Value, ...]:
+        """The weight of the logits from `floor` up, the least of them, and the largest below.
+
+        A logit weighs `exp(sharpness * (logit - peak))`, so a sharpness of 0 counts them.
+        """
+        total, above, below = kp.var(0.0), kp.var(math.inf), kp.var(-math.inf)
 
         def visit(_: kp.Value, logit: kp.Value) -> None:
-            total.set(total + weight(logit))
-            above.set(kp.fast_minimum(above, logit))
+            is_kept, weight = logit >= floor, kp.fast_exp((logit - self.peak) * sharpness)
+            total.set(total + kp.where(is_kept, weight, 0.0))
+            above.set(kp.fast_minimum(above, kp.where(is_kept, logit, math.inf)))
+            below.set(kp.fast_maximum(below, kp.where(is_kept, -math.inf, logit)))
 
-        below = self.sweep(floor, visit)
-        least, largest = kp.group_reduce(
-            (above.get(), below),
-            lambda a, b: (kp.fast_minimum(a[0], b[0]), kp.fast_maximum(a[1], b[1])),
+        skipped = self.sweep(floor, visit)
+        found: tuple[kp.Value, ...] = kp.group_reduce(
+            (total.get(), above.get(), kp.fast_maximum(below, skipped)),
+            lambda a, b: (a[0] + b[0], kp.fast_minimum(a[1], b[1]), kp.fast_maximum(a[2], b[2])),
         )
-        return [group_sum(total), least, largest]
+        return found
 
-    def raise_floor(
-        self, floor: kp.Var, weight: Callable[[kp.Value], kp.Operand], goal: kp.Value
-    ) -> None:
-        """Raises `floor` to the highest logit from which the weights still reach `goal`."""
-        ceiling = kp.var(self.peak)
+    def narrow(self, floor: kp.Var, top_k: kp.Value, top_p: kp.Value, sharpness: kp.Value) -> None:
+        """Raises `floor` to the least logit that top-k keeps, and then to top-p's.
+
+        Each search halves the range between `floor` and a ceiling, and ends when they meet.
+        Between the two, one round weighs what top-k kept. One loop for all compiles sooner.
+        """
+        stage = kp.var(kp.where(top_k >= 1, _COUNTING, kp.where(top_p < 1, _TOTALLING, _DONE)))
+        ceiling, goal = kp.var(self.peak), kp.var(top_k)
         for _ in kp.range(_ROUNDS):
-            kp.break_if(~(floor < ceiling))
-            middle = floor * 0.5 + ceiling * 0.5
-            total, above, below = self.weigh(kp.where(middle > floor, middle, ceiling), weight)
-            floor.set(kp.where(total >= goal, above, floor))
-            ceiling.set(kp.where(total >= goal, ceiling, below))
+            kp.break_if((stage == _DONE) | ~(floor < self.peak))
+            is_total, middle = stage == _TOTALLING, floor * 0.5 + ceiling * 0.5
+            probe = kp.where(is_total, floor, kp.where(middle > floor, middle, ceiling))
+            total, above, below = self.weigh(probe, kp.where(stage == _COUNTING, 0.0, sharpness))
+            is_enough = is_total | (total >= goal)
+            floor.set(kp.where(is_enough, above, floor))
+            ceiling.set(kp.where(is_total, self.peak, kp.where(is_enough, ceiling, below)))
+            goal.set(kp.where(is_total, top_p * total, goal))
+            following = kp.where(top_p < 1, stage + 1, _DONE)
+            stage.set(kp.where(is_total | (floor >= ceiling), following, stage))
 
 
 def _draw(
@@ -93,27 +104,21 @@ def _draw(
     temperature, top_k, top_p, min_p = (settings[group.id, n] for n in range(4))
     is_drawn, floor = temperature > 0, kp.var(row.peak - WIDEST_GAP * temperature)
 
-    def gap(logit: kp.Value) -> kp.Value:
-        return (logit - row.peak) / kp.where(is_drawn, temperature, 1.0)
-
-    def share(logit: kp.Value) -> kp.Value:
-        return kp.fast_exp(gap(logit))
-
-    with kp.when(is_drawn & (top_k >= 1)):
-        row.raise_floor(floor, lambda _: 1.0, top_k)
-    with kp.when(is_drawn & (top_p < 1)):
-        row.raise_floor(floor, share, top_p * row.weigh(floor.get(), share)[0])
-    with kp.when(is_drawn & (min_p > 0)):
+    sharpness = 1 / kp.where(is_drawn, temperature, 1.0)
+    row.narrow(floor, top_k, top_p, sharpness)
+    with kp.when(min_p > 0):
         floor.set(kp.clip(row.peak + temperature * kp.log(min_p), floor, row.peak))
 
     salt, best, drawn = salt_of(keys[group.id, 0], keys[group.id, 1]), kp.var(-math.inf), kp.var(-1)
 
     def visit(token: kp.Value, logit: kp.Value) -> None:
-        uniform = (noise_level(salt, token).astype(kp.float32) + 0.5) * (1 / NOISE_LEVELS)
-        noisy = gap(logit) - kp.where(is_drawn, kp.log(-kp.log1p(-uniform)), 0.0)
-        winner = _better((best.get(), drawn.get()), (noisy, token))
-        best.set(winner[0])
-        drawn.set(winner[1])
+        with kp.when(logit >= floor):
+            uniform = (noise_level(salt, token).astype(kp.float32) + 0.5) * (1 / NOISE_LEVELS)
+            noise = kp.where(is_drawn, -kp.log(-kp.log1p(-uniform)), 0.0)
+            noisy = (logit - row.peak) * sharpness + noise
+            winner = _better((best.get(), drawn.get()), (noisy, token))
+            best.set(winner[0])
+            drawn.set(winner[1])
 
     row.sweep(floor.get(), visit)
     _, token = kp.group_reduce((best.get(), drawn.get()), _better)
