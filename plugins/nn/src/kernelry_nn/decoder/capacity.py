@@ -8,11 +8,11 @@ from kernelry_nn.decoder.stored import FLOAT_BYTES, StoredTensor
 
 def device_bytes() -> int | None:
     """The memory of the active backend's device, or None if its driver doesn't say."""
-    import psutil
-
     backend = kr.find_backend(kr.get_backend())
     known = [getattr(backend, "memory_limit", None)]
     if kr.get_backend() == "cpu" or getattr(backend, "emulated", False):
+        import psutil
+
         known.append(psutil.virtual_memory().total)
     return min(filter(None, known), default=None)
 

@@ -160,7 +160,8 @@ def _read_rotary(raw: Json, context: int) -> Rotary:
         optional = {"beta_slow": 1, "beta_fast": 32, "truncate": True, _ORIGINAL: context}
         raw = optional | {"attention_factor": amplitude} | raw
     types = typing.get_type_hints(Rotary)
-    return Rotary(scaling=kind, **{n: typed(raw, key, types[n]) for n, key in keys.items()})
+    fields = {name: typed(raw, key, types[name]) for name, key in keys.items()}
+    return Rotary(**fields | {"scaling": kind})
 
 
 def write_config(config: DecoderConfig) -> Json:

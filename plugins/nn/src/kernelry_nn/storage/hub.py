@@ -98,7 +98,7 @@ def fetch(name: str, *files: str, quietly: bool = False) -> Path:
 
     class Hidden(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
     bar = Hidden if quietly else None
     try:

@@ -39,6 +39,7 @@ def _read(path: Path, name: str, start: int, shape: tuple[int, ...], form: str) 
             )
     except (OSError, ValueError) as error:
         raise CheckpointError(f"cannot read {name} from {path}: {error}") from error
+    floats: list[NDArray[Any]]
     if form in BLOCKS:
         data = np.frombuffer(pages, np.uint8, offset=skipped).reshape(*shape[:-1], -1)
         blocks = data.reshape(-1, BLOCKS[form][1]).view(np.float16)

@@ -37,9 +37,8 @@ def read_config(folder: Path) -> DecoderConfig:
 
 def read_tensors(folder: Path) -> tuple[DecoderConfig, dict[str, StoredTensor]]:
     """The configuration, and the tensors under our names. None is read yet."""
-    config, found = read_config(folder), {}
-    for path in hub.weight_files(folder):
-        found |= stored_tensors(path)
+    config, files = read_config(folder), map(stored_tensors, hub.weight_files(folder))
+    found = {name: tensor for file in files for name, tensor in file.items()}
     tokens, head = map(family_named(config.family).name_of, ("tokens.weight", "head.weight"))
     if config.tied and head in found:  # Like `transformers`, we tie only what is the same.
         if tokens not in found or _are_equal(found[tokens], found[head]):
@@ -125,7 +124,7 @@ def _read_conventions(folder: Path, inner: tokenizers.Tokenizer) -> Conventions:
     elif isinstance(template, list):
         listed = msgspec.convert(template, list[dict[str, str]])
         template = {each.get("name"): each.get("template") for each in listed}.get("default")
-    stops = []
+    stops: list[int] = []
     for source in optional(hub.GENERATION_CONFIG), optional(hub.CONFIG):
         ends = msgspec.convert(source.get("eos_token_id"), int | list[int] | None)
         stops += [ends] if isinstance(ends, int) else ends or []

@@ -61,7 +61,8 @@ class PretrainedTokenizer(BytePairTokenizer):
         self.conventions, self._size = conventions, super().size
         added = inner.get_added_tokens_decoder()
         ends = {number for number, token in added.items() if token.content in _ENDS}
-        self.stop_tokens = frozenset({*conventions.stops, *ends, self.end_token} - {None})
+        stops = *conventions.stops, *ends, self.end_token
+        self.stop_tokens = frozenset(token for token in stops if token is not None)
 
     @property
     def size(self) -> int:
