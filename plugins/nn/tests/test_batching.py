@@ -51,8 +51,8 @@ SLOW_TO_COMPILE = [
 
 @pytest.mark.parametrize("backend", ["cpu", "vulkan", "webgl", *SLOW_TO_COMPILE], indirect=True)
 def test_requests_of_any_length_get_the_likeliest_tokens(backend):
-    prompts = PROMPT[:5], PROMPT[20:60], PROMPT[9:10]
-    with Engine(decoder(), slots=2, context=64) as engine:
+    prompts = PROMPT[:5], PROMPT, PROMPT[9:10]
+    with Engine(decoder(), slots=2) as engine:
         requests = [engine.submit(prompt, 6, GREEDY) for prompt in prompts]
         texts = [list(each) for each in requests]
     for prompt, text in zip(prompts, texts, strict=True):

@@ -84,3 +84,20 @@ def test_beam_search_finds_the_text_that_transformers_finds(seed):
         decoder, sampling = Decoder(model, beams, 16), nn.Sampling(beams=beams)
         found = generate_tokens(decoder, prompt, count, sampling, end_token=end)
         assert list(found) == [token for token in expected if token != end], (beams, count)
+
+
+def test_min_p_keeps_the_tokens_near_the_likeliest():
+    logits, random = np.log(np.float32([0.1, 0.5, 0.15, 0.25])), np.random.default_rng(0)
+    for sampling in nn.Sampling(min_p=0.4), nn.Sampling(top_p=0.95, min_p=0.4):
+        drawn = np.bincount([sampling.choose(logits, random) for _ in range(1500)]) / 1500
+        np.testing.assert_allclose(drawn, [0, 2 / 3, 0, 1 / 3], atol=0.04)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_heavy_penalty_repeats_nothing(beams):
+    model, tokenizer = (
+        nn.GPT(nn.GPTConfig(8, layers=1, width=16)),
+        nn.CharacterTokenizer("abcdefgh"),
+    )
+    sampling = nn.Sampling(0, beams=beams, presence_penalty=100)
+    assert sorted("".join(nn.generate(model, tokenizer, "a", 8, sampling))) == list("abcdefgh")

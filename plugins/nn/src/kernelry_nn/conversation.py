@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+import itertools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kernelry_nn.errors import TextError
@@ -50,12 +51,11 @@ class Conversation:
         stop = self._model.stop_tokens
         return self._engine.submit(prompt, tokens or context, sampling, stop, listener), forgotten
 
-    def reply(self, request: Request) -> Generator[str, None, None]:
+    def reply(self, request: Request) -> Iterator[str]:
         """The text of the latest reply. As much as is taken stays in the conversation."""
-        pieces: Iterator[str] = stream_after(self._model.tokenizer, (), request)
-        try:
-            for piece in pieces if self._model.stop_tokens else until_end_of_reply(pieces):
-                self._turns[-1]["content"] += piece
-                yield piece
-        finally:
-            request.cancel()
+        pieces = stream_after(self._model.tokenizer, (), request)
+        pieces = pieces if self._model.stop_tokens else until_end_of_reply(pieces)
+        # A space after the role's name is the template's, which would write it a second time.
+        for piece in itertools.chain([next(pieces, "").removeprefix(" ")], pieces):
+            self._turns[-1]["content"] += piece
+            yield piece

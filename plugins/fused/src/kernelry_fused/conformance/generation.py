@@ -96,10 +96,11 @@ def _add_sampling_cases(kit: "Kit") -> None:
     random = np.random.default_rng(0)
     settings = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 5, 1, 0), (2, 0, 0.6, 0), (1.5, 0, 1, 0.3)]
     settings += [(3, 12, 0.5, 0.01), (1, 1, 1, 0), (5, 5000, 0.01, 0)]
+    table = np.array(settings, np.float32)
 
     def inputs(logits: Array) -> tuple[Array, ...]:
         keys = random.integers(-(2**31), 2**31, (len(logits), 2), np.int32)
-        return logits.astype(np.float32), keys, np.resize(np.float32(settings), (len(logits), 4))
+        return logits.astype(np.float32), keys, table[np.arange(len(logits)) % len(table)]
 
     cases = kit.kernel("kernelry.SampleTokens", sample_tokens).using(gradient=False)
     cases.add(*inputs(random.normal(0, 2, (24, 1100))))

@@ -23,14 +23,14 @@ _MOST_HEADS, _MOST_SPLITS = 8, 32
 class Split(NamedTuple):
     """The most groups for a query, the heads of a group, and the keys that it takes a trip."""
 
-    count: int
+    parts: int
     heads: int
     run: int
 
     def stretch(self, head: Head, query: kp.Value) -> tuple[kp.Value, kp.Value, kp.Value]:
         """The range of keys that a query sees, and how many of them go to a group."""
         low, high = head.keys_seen(query, 1)
-        trips = (kp.maximum(high - low, 1) + (self.count * self.run - 1)) // (self.count * self.run)
+        trips = (kp.maximum(high - low, 1) + (self.parts * self.run - 1)) // (self.parts * self.run)
         return low, high, trips * self.run
 
 
@@ -57,8 +57,8 @@ def _attend(
     heads, size, quads = range(split.heads), k.size, k.size // 4
 
     queries = kp.shared((split.heads * size,))
-    for base in range(0, split.heads * size, group.threads):
-        at = base + group.thread
+    for earlier in range(0, split.heads * size, group.threads):
+        at = earlier + group.thread
         with kp.when((at < queries.size) & (start < stop)):
             queries[at] = q[(row * facts.heads + first) * size + at] * facts.scale
     kp.barrier(shared_only=True)
@@ -71,7 +71,7 @@ def _attend(
     weights = kp.shared((split.heads, split.run))
     peaks, totals = [kp.var(LOWEST) for _ in heads], [kp.var(0.0) for _ in heads]
     sums = [[kp.var(0.0) for _ in range(4)] for _ in heads]
-    most = kp.ceil_div(facts.key_length, split.count * split.run)
+    most = kp.ceil_div(facts.key_length, split.parts * split.run)
     for base in kp.range(start, stop, split.run, limit=most):
         # All of a trip's loads are under way before any is waited for.
         is_key, count = base + key < stop, kp.minimum(stop - base, split.run)
@@ -110,7 +110,7 @@ def _attend(
         whole = [total / _LANES for total in _each(totals, operator.add, group.threads)]
         kp.barrier(shared_only=True)
         for n in heads:
-            target = (row * facts.heads + first + n) * split.count + part
+            target = (row * facts.heads + first + n) * split.parts + part
             # The heads start at different threads, so that more of them work.
             column = (group.thread + n * size) % group.threads
             with kp.when(column < size):
@@ -142,7 +142,7 @@ def _merge(
     batch, query, number, column = kp.unravel(i, facts.shape)
     head = Head(facts, batch, number, offset=offset_of(positions, batch, facts))
     low, high, share = split.stretch(head, query)
-    first, parts = i // facts.head_size * split.count, range(split.count)
+    first, parts = i // facts.head_size * split.parts, range(split.parts)
     is_there = [low + part * share < high for part in parts]
     logs = [log_sum_exp.get(first + n, -math.inf, where=is_there[n]) for n in parts]
     values = [
@@ -172,7 +172,7 @@ def attend(plan: kp.Plan, facts: AttentionFacts, *arrays: kp.Array) -> kp.Array:
     wanted = kp.ceil_div(4 * plan.limits.compute_units, rows * bundles)
     count = min(max(wanted, 2), _MOST_SPLITS, kp.ceil_div(facts.key_length, run))
     form = {"facts": facts, "split": Split(1 << int(count - 1).bit_length(), heads, run)}
-    shape = rows * facts.heads, form["split"].count
+    shape = rows * facts.heads, form["split"].parts
     metas = kr.Meta((*shape, size), kr.float32), kr.Meta(shape, kr.float32)
     parts = plan.group(
         _attend, metas, *arrays, groups=(shape[1], rows, bundles), threads=threads, **form

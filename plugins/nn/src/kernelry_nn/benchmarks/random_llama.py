@@ -83,7 +83,8 @@ class RandomLlama:
             return (x @ pool.T)[:, choice]
 
         def normed(x: Floats) -> Floats:
-            return x / np.sqrt((x * x).mean(-1, keepdims=True) + np.float32(config.epsilon))
+            squares: Floats = (x * x).mean(-1, keepdims=True)
+            return x / np.sqrt(squares + np.float32(config.epsilon))
 
         def by_head(x: Floats) -> Floats:
             heads = x.reshape(len(tokens), config.key_heads, -1, size)

@@ -10,8 +10,10 @@ from typing import Annotated
 
 import typer
 
+import kernelry as kr
 from kernelry_nn.commands import options
 from kernelry_nn.conversation import Conversation
+from kernelry_nn.engine.requests import Request
 from kernelry_nn.errors import TextError
 from kernelry_nn.sampling import Sampling
 from kernelry_nn.text.reading import clean
@@ -47,6 +49,8 @@ def chat(
     with Engine(loaded.model, 1, context, loaded.tokenizer.size) as engine:
         conversation = Conversation(loaded, engine, system and clean(system))
         refused = False
+        if sys.stdin.isatty() and kr.get_backend() != "cpu":
+            engine.warm_up(wait=False)  # While the user types.
         for line in _lines():
             if line == "/clear":
                 conversation.clear()
@@ -92,35 +96,32 @@ def _lines() -> Iterator[str]:
 
 
 def _answer(conversation: Conversation, line: str, tokens: int | None, sampling: Sampling) -> None:
-    started, times = time.perf_counter(), []
+    times, request = [time.perf_counter()], None
     try:
         request, forgotten = conversation.ask(
             line, tokens, sampling, lambda *_: times.append(time.perf_counter())
         )
-    except KeyboardInterrupt:
-        _note("[stopped]")
-        return
-    remarks = []
-    try:
         if forgotten:
             _note(f"[the context is full: the {forgotten} oldest messages are forgotten]")
-        with contextlib.closing(conversation.reply(request)) as pieces:
-            for piece in pieces:
-                print(piece, end="", flush=True)
+        for piece in conversation.reply(request):
+            print(piece, end="", flush=True)
+        is_cut = request.finish == "length"
+        remarks = ["cut at --tokens" if len(request.tokens) == tokens else "context full"] * is_cut
     except KeyboardInterrupt:
-        request.cancel()
-        remarks.append("stopped")
+        remarks = ["stopped"]
+    finally:
+        if request is not None:
+            request.cancel()
     print(flush=True)
-    if request.finish == "length":
-        remarks.append(
-            "cut at --tokens" if len(request.tokens) == tokens else "the context is full"
-        )
-    count = min(len(request.tokens), len(times))
-    if count > 1 and times[count - 1] > times[0]:
-        remarks.append(
-            f"{count} tokens, {(count - 1) / (times[count - 1] - times[0]):.1f} tokens/s"
-        )
-    if times:
-        reading = f"{len(request.prompt)} tokens ({request.reused} cached)"
-        remarks.append(f"read {reading} in {times[0] - started:.2f} s")
-    _note(f"[{'; '.join(remarks)}]")
+    _note(f"[{'; '.join(remarks + (_speeds(request, times[:]) if request else []))}]")
+
+
+def _speeds(request: Request, times: list[float]) -> list[str]:
+    """`times` are those of the question, and of each token as it came."""
+    count, found = min(len(request.tokens), len(times) - 1), []
+    if count and times[count] > times[1]:
+        found.append(f"{count} tokens, {(count - 1) / (times[count] - times[1]):.1f} tokens/s")
+    if len(times) > 1:
+        prompt = f"{len(request.prompt)} tokens ({request.reused} cached)"
+        found.append(f"read {prompt} in {times[1] - times[0]:.2f} s")
+    return found

@@ -1,7 +1,7 @@
 """The requests that take their steps together, with all that the next step needs on the device."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,7 +54,11 @@ class Batch:
     """Requests by their slots, padded to `rows`. A step's inputs are the last step's outputs."""
 
     def __init__(
-        self, members: Mapping[int, Request], rows: int, vocabulary: int, drawer: Callable[..., Any]
+        self,
+        members: Mapping[int, Request],
+        rows: int,
+        vocabulary: int,
+        drawer: Callable[..., Progress],
     ) -> None:
         self.members, self._vocabulary, self._draw = dict(members), vocabulary, drawer
         self.steps_left = min(each._limit - len(each.tokens) for each in members.values())

@@ -14,9 +14,14 @@ _LONGEST_BY_DEFAULT, _SHORTEST_BY_DEFAULT = 32768, 256
 # Without workgroups, each step copies the whole cache.
 _LONGEST_WITHOUT_GROUPS = 2048
 # For a device that is the host, or that does not tell its size.
-_MODEST_BYTES = 1 << 30
+_MODEST_BYTES = 2 << 30
 # From this many tokens on, attention can use matrix cores, which take queries of 16 bits too.
 _FEWEST_FOR_TILES = 16
+
+
+def is_emulated() -> bool:
+    """Whether the active backend is a GPU interface that runs in software."""
+    return bool(getattr(kr.find_backend(kr.get_backend()), "emulated", False))
 
 
 def _token_shape(config: DecoderConfig | GPTConfig) -> tuple[int, int, int]:
@@ -24,10 +29,9 @@ def _token_shape(config: DecoderConfig | GPTConfig) -> tuple[int, int, int]:
 
 
 def _default_capacity(config: DecoderConfig | GPTConfig, slots: int) -> int:
-    backend, total = kr.find_backend(kr.get_backend()), device_bytes()
-    limits = getattr(backend, "limits", None)
+    limits, total = getattr(kr.find_backend(kr.get_backend()), "limits", None), device_bytes()
     room = _MODEST_BYTES if total is None else (total - kr.memory().num_bytes) // 2
-    if backend is None or limits is None or backend.emulated:
+    if limits is None or is_emulated():
         room = min(room, _MODEST_BYTES)
     layer_bytes = 2 * slots * math.prod(_token_shape(config))
     most = [_LONGEST_BY_DEFAULT, room // (config.layers * layer_bytes)]

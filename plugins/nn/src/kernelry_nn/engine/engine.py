@@ -101,11 +101,12 @@ class Engine:
         self._order(request)
         return request
 
-    def warm_up(self) -> None:
-        """Compiles for every size of chunk and of batch, so that no request waits for that."""
+    def warm_up(self, *, wait: bool = True) -> None:
+        """Compiles for every size of chunk and of batch, whenever no request is running."""
         done: Future[None] = Future()
         self._order(done)
-        done.result()
+        if wait:
+            done.result()
 
     def close(self) -> None:
         """Cancels every request, and waits for the thread, which frees the cache."""
@@ -130,30 +131,39 @@ class Engine:
             self._orders.put(order)
 
     def _run(self, scheduler: Scheduler, settings: kr.Settings) -> None:
-        order: _Order = None
+        warming: list[Future[None]] = []
         try:
             with kr.use_backend(settings.backend), kr.fallback(settings.fallback):
-                while True:
-                    if scheduler.requests and self._orders.empty():
-                        scheduler.advance()
-                    elif (order := self._orders.get()) is None:
-                        break
-                    elif isinstance(order, Future):
-                        scheduler.warm_up()
-                        order.set_result(None)
-                    elif order._limit:
-                        scheduler.waiting.append(order)
-                    else:
-                        order._end("length")
+                self._work(scheduler, warming)
         except BaseException as error:
             self.failure = error
         with self._lock:
             self._is_closed = True
-        left = [*scheduler.requests, order]
+        left: list[_Order] = [*scheduler.requests, *warming]
         while not self._orders.empty():
             left.append(self._orders.get())
         for each in left:
             if isinstance(each, Request):
                 each._end("cancelled" if self.failure is None else "error", self.failure)
-            elif each is not None and not each.done():
+            elif each is not None:
                 each.set_exception(self.failure or kr.KernelryError("the engine was closed"))
+        kr.dispose(scheduler.steps.layers)
+
+    def _work(self, scheduler: Scheduler, warming: list[Future[None]]) -> None:
+        """Takes orders first, then serves requests, and warms up last, until it is closed."""
+        chores = scheduler.warming()
+        while True:
+            if not self._orders.empty() or not (scheduler.requests or warming):
+                order = self._orders.get()
+                if order is None:
+                    return
+                if isinstance(order, Future):
+                    warming.append(order)
+                elif order._limit:
+                    scheduler.waiting.append(order)
+                else:
+                    order._end("length")
+            elif scheduler.requests:
+                scheduler.advance()
+            elif next(chores, None) is None:
+                warming.pop().set_result(None)

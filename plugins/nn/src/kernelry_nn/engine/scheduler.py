@@ -1,7 +1,7 @@
 """Which request has which slot, and what the device does next. One thread calls all of it."""
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,14 +60,14 @@ class Scheduler:
             self._unread.append((batch.members.values(), batch.step(self.steps).start_read()))
             self._read(1)
 
-    def warm_up(self) -> None:
-        """Records each size of chunk and of batch, in no slot."""
+    def warming(self) -> Iterator[object]:
+        """Records each size of chunk and of batch, in no slot, with a pause after each."""
         for size in self.steps.chunks:
-            self.steps.feed(-1, 0, [0] * size)
+            yield self.steps.feed(-1, 0, [0] * size)
         for rows, drawer in self._draws.items():
             for sampling in Sampling(), Sampling(repetition_penalty=2):
                 members = {-1: Request([0], 1, sampling, frozenset(), None)}
-                Batch(members, rows, self._vocabulary, drawer).step(self.steps)
+                yield Batch(members, rows, self._vocabulary, drawer).step(self.steps)
         kr.synchronize()
 
     def _batch_of(self, members: dict[int, Request]) -> Batch:

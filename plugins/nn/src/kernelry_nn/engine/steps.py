@@ -7,12 +7,12 @@ import numpy as np
 import kernelry as kr
 import kernelry_fused as kf
 from kernelry_nn.decoder.model import Decoder
-from kernelry_nn.engine.cache import Places, allocate
+from kernelry_nn.engine.cache import Places, allocate, is_emulated
 from kernelry_nn.gpt import GPT
 from kernelry_nn.tensors import product
 
-CHUNKS = 32, 128, 512
-"""The lengths that the parts of a prompt are padded to. Only these are ever compiled."""
+# The lengths that the parts of a prompt are padded to. Only these are ever compiled.
+_CHUNKS = 64, 512
 
 
 def integers(values: object) -> kr.Tensor:
@@ -26,7 +26,9 @@ class Steps:
     def __init__(self, model: Decoder | GPT, slots: int, capacity: int | None) -> None:
         self.model, self.layers = model, allocate(model.config, slots, capacity)
         self.capacity = self.layers[0].shape[1]
-        self.chunks = sorted({min(size, self.capacity) for size in CHUNKS})
+        # A software driver compiles slowly, and gains nothing from a long chunk.
+        sizes = _CHUNKS[:1] if is_emulated() else _CHUNKS
+        self.chunks = sorted({min(size, self.capacity) for size in sizes})
         self._chunk = kr.jit(self._run_chunk)
         self._by_rows: dict[int, Callable[..., kr.Tensor]] = {}
 
@@ -43,7 +45,8 @@ class Steps:
         """
         if len(tokens) == 1:
             return 1, self.extend(*map(integers, (tokens, [slot], [position])))
-        size = max(n for n in self.chunks if n < 2 * len(tokens) or n == self.chunks[0])
+        short, long = self.chunks[0], self.chunks[-1]
+        size = long if len(tokens) > max(short, long // 2) else short
         taken = tokens[:size]
         padded = np.pad(taken, (0, size - len(taken)))[None]
         inputs = padded, [slot], [position], [len(taken) - 1]
