@@ -43,8 +43,11 @@ def test_each_turn_reads_only_what_is_new(chat):
     assert replies[:7] == replies[-7:] and notes.count("tokens/s") == 3
 
 
-def test_a_file_from_windows_is_the_same_conversation(chat):
-    assert chat(b"\xef\xbb\xbfHello\r\n\r\nAnd more")[0] == chat(b"Hello\nAnd more\n")[0]
+def test_a_file_from_windows_is_the_same_conversation_or_is_refused(chat):
+    text, expected = "Hello\r\n\r\nAnd more", chat(b"Hello\nAnd more\n")[0]
+    assert [chat(text.encode(each))[0] for each in ("utf-8-sig", "utf-16")] == [expected] * 2
+    with pytest.raises(kr.KernelryError, match="not UTF-8"):
+        chat("café au lait".encode("cp1252"))
 
 
 def test_old_turns_are_forgotten_and_a_huge_message_is_refused(chat):

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import io
 import sys
 import time
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from kernelry_nn.conversation import Conversation
 from kernelry_nn.engine.requests import Request
 from kernelry_nn.errors import TextError
 from kernelry_nn.sampling import Sampling
-from kernelry_nn.text.reading import clean
+from kernelry_nn.text.reading import clean, piped_lines
 
 _HELP = "Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves."
 
@@ -48,10 +47,13 @@ def chat(
         raise TextError(f"{model} has no chat template; use `kernelry generate` to go on from text")
     with Engine(loaded.model, 1, context, loaded.tokenizer.size) as engine:
         conversation = Conversation(loaded, engine, system and clean(system))
-        refused = False
-        if sys.stdin.isatty() and kr.get_backend() != "cpu":
+        is_typed, refused = sys.stdin.isatty(), False
+        if is_typed and kr.get_backend() != "cpu":
             engine.warm_up(wait=False)  # While the user types.
-        for line in _lines():
+        lines = _typed_lines() if is_typed else piped_lines(sys.stdin.buffer)
+        for line in filter(None, map(str.strip, lines)):
+            if line == "/exit":
+                break
             if line == "/clear":
                 conversation.clear()
                 continue
@@ -60,7 +62,7 @@ def chat(
             except TextError as error:
                 refused = True
                 _note(f"error: {error}")
-    if refused and not sys.stdin.isatty():
+    if refused and not is_typed:
         raise typer.Exit(1)
 
 
@@ -68,31 +70,18 @@ def _note(text: str) -> None:
     typer.secho(text, err=True, dim=True)
 
 
-def _lines() -> Iterator[str]:
-    """What the user says, until the input ends."""
-    is_typed = sys.stdin.isatty()
-    if is_typed:
-        with contextlib.suppress(ImportError):
-            importlib.import_module("readline")  # It gives `input` editing and a history.
-        _note(_HELP)
-    elif isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # It gives `input` editing and a history.
+    _note(_HELP)
     while True:
         try:
-            line = clean(input("> " if is_typed else "")).strip()
-        except EOFError:
-            break
+            yield clean(input("> "))
         except KeyboardInterrupt:
-            if not is_typed:
-                raise
             _note(f"\n{_HELP}")
-            continue
-        if line == "/exit":
+        except EOFError:
+            print()
             return
-        if line:
-            yield line
-    if is_typed:
-        print()
 
 
 def _answer(conversation: Conversation, line: str, tokens: int | None, sampling: Sampling) -> None:

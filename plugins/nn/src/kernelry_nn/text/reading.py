@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from kernelry_nn.errors import TextError
 
@@ -64,6 +65,16 @@ def read_pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
     if blank:
         raise TextError(f"{path} is empty; give a file with text in it")
     yield clean(held)
+
+
+def piped_lines(stream: Any) -> Iterator[str]:
+    """Yields the cleaned lines of a binary stream in a Unicode encoding, as they come."""
+    stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
+    encoding = _choose_encoding(Path("the input"), stream.peek(), None)
+    try:
+        yield from map(clean, io.TextIOWrapper(stream, encoding))
+    except UnicodeError as error:
+        raise TextError(f"the input is not {encoding.upper()} ({error}); save it so") from error
 
 
 def _safe_cut(text: str) -> int:
