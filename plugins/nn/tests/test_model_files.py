@@ -106,7 +106,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(folder, settings, 
 
 
 def test_a_key_of_no_known_meaning_is_reported(folder, caplog):
-    change(folder / "config.json", {"trained_by": "me", "torch_dtype": "float16"})
+    change(folder / "config.json", {"trained_by": "me", "attn_implementation": "eager"})
     nn.load(folder)
     assert [record.args for record in caplog.records] == [("'trained_by'",)]
 

@@ -42,12 +42,12 @@ _SCALINGS: dict[str, dict[str, str]] = {
 # Keys that say nothing of the logits, and words in keys that may.
 _HARMLESS = re.compile(
     r"_.*|.*_token_ids?|.*version|(torch_)?dtype|use_cache|initializer_range|transformers\.js_config|unsloth.*"
-    r"|(attention|hidden)_dropout|pretraining_tp|cache_implementation|(output|return)_.*"
+    r"|(attention|hidden)_dropout|pretraining_tp|.*_implementation|(output|return)_.*"
     r"|is_llama_config|id2label|label2id|.*_penalty|temperature|top_[kp]|do_sample|m(ax|in)_length|num_beams?.*"
 )
 _TELLING = re.compile(
     r"rope|rotary|att(n|ention)|expert|cap|norm|bias|window|scal|multipl|clip|quant|layer|parallel"
-    r"|act|auto_map|compression"
+    r"|position|act|auto_map|compression"
 )
 _ALWAYS_READ = "model_type", "architectures", "rope_theta", "rope_scaling", "rope_parameters"
 
@@ -152,7 +152,7 @@ def _read_rotary(raw: Json, context: int) -> Rotary:
         kind, raw = "default", {k: v for k, v in raw.items() if k not in ("factor", _ORIGINAL)}
     require(kind in _SCALINGS, f"its rope_scaling has the rope_type {kind!r}: not supported")
     keys = {"base": "rope_theta", **_SCALINGS[kind]}
-    for key in raw.keys() - {*keys.values(), "rope_type", "type"}:
+    for key in raw.keys() - {*keys.values(), "rope_type", "type", "finetuned"}:
         is_neutral = key == "partial_rotary_factor" and raw[key] == 1
         require(is_neutral, f"its rotary setting {key} ({raw[key]!r:.80}) is not supported")
     if kind == "yarn":
