@@ -174,8 +174,8 @@ def test_two_runs_cannot_share_a_folder(command, text_file, trained):
 
 def test_a_later_format_is_refused_by_its_version(trained):
     path = trained / "checkpoint.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
-    with pytest.raises(nn.CheckpointError, match="format version 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
+    with pytest.raises(nn.CheckpointError, match="format version 3"):
         nn.load(trained)
 
 

@@ -12,7 +12,15 @@ import numpy as np
 import kernelry as kr
 import kernelry_fused as kf
 from kernelry.authoring import require
-from kernelry_nn.layers import Dropout, Embedding, LayerNorm, Linear, RMSNorm, left_blank
+from kernelry_nn.layers import (
+    Dropout,
+    Embedding,
+    LayerNorm,
+    Linear,
+    RMSNorm,
+    left_blank,
+    with_more_rows,
+)
 from kernelry_nn.modules.module import Arrays, Module
 from kernelry_nn.tensors import DType, cast, product
 
@@ -239,7 +247,5 @@ class GPT(Module):
 
     def grow_vocabulary(self, size: int, random: np.random.Generator) -> None:
         """Adds embeddings, near the mean of the old ones, until there are `size`."""
-        old = self.tokens.weight.numpy()
-        added = random.normal(old.mean(axis=0), old.std(axis=0), (size - len(old), old.shape[1]))
-        self.tokens.weight = kr.Variable(kr.asarray(np.vstack([old, added], dtype=np.float32)))
+        self.tokens.weight = with_more_rows(self.tokens.weight.numpy(), size, random)
         self.config = replace(self.config, vocabulary=size)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 import kernelry as kr
 import kernelry_fused as kf
@@ -41,6 +42,12 @@ def _normal(random: np.random.Generator | None, std: float, *shape: int) -> kr.V
 
 def _filled(value: float, *shape: int) -> kr.Variable:
     return kr.Variable(kr.asarray(np.full(shape, value, np.float32)))
+
+
+def with_more_rows(old: NDArray[np.float32], size: int, random: np.random.Generator) -> kr.Variable:
+    """Embeddings that have grown to `size` by rows near their mean."""
+    added = random.normal(old.mean(axis=0), old.std(axis=0), (size - len(old), old.shape[1]))
+    return kr.Variable(kr.asarray(np.vstack([old, added], dtype=np.float32)))
 
 
 class LoRA(Module):

@@ -1,4 +1,4 @@
-"""`kernelry finetune`: teaches a model to reply as the assistant of some conversations does."""
+"""`kernelry finetune`: teaches a model the replies of some conversations, or a plain text."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,11 +10,9 @@ from kernelry_nn.errors import CheckpointError
 
 
 def finetune(
-    context: typer.Context,
+    invocation: typer.Context,
     model: options.Model,
-    chats: Annotated[
-        Path, typer.Argument(metavar="CHATS.jsonl", help='A {"messages": ...} object a line.')
-    ],
+    data: Annotated[Path, typer.Argument(help='A {"messages": ...} object a line, or plain text.')],
     out: options.Out,
     lora: Annotated[
         bool | None, typer.Option("--lora", help="Train only small adapters of low rank.")
@@ -22,6 +20,8 @@ def finetune(
     rank: Annotated[
         int | None, typer.Option(min=1, max=1024, help="The adapters' rank; 8 unless given.")
     ] = None,
+    quantize: options.Quantize = None,
+    context: options.Context = None,
     steps: options.Steps = None,
     save_every: options.SaveEvery = None,
     validate_every: options.ValidateEvery = None,
@@ -38,27 +38,30 @@ def finetune(
     orthogonal: options.Orthogonal = None,
     seed: options.Seed = None,
 ) -> None:
-    """Fine-tune a model on conversations, with the loss on the assistant's turns only."""
+    """Fine-tune a model on conversations, with the loss on the assistant's turns, or on text."""
     from kernelry_nn.commands.progress import carry_out
     from kernelry_nn.runs import finetuning
     from kernelry_nn.runs.folder import claim_folder
-    from kernelry_nn.storage.loading import load
-    from kernelry_nn.text.chats import read_chats
+    from kernelry_nn.storage.loading import models_under
+    from kernelry_nn.text.chats import holds_chats, read_chats
+    from kernelry_nn.text.corpus import TextFiles
 
     if Path(model).resolve() == out.resolve():
         raise CheckpointError(f"{out} is the model to start from; choose another --out")
     if rank and not lora and not resume:
         raise typer.BadParameter("it is the rank of adapters, so give --lora", param_hint="--rank")
+    if overwrite and out.resolve() in (path.resolve() for path in models_under(model)):
+        raise CheckpointError(f"{out} is the base of {model}; choose another --out")
     options.select_backend(backend)
-    conversations, given = read_chats(chats, encoding), options.run_options(context)
-    with claim_folder(out, [chats], resume=resume, overwrite=overwrite) as checkpoint:
+    is_text, given = not holds_chats(data, encoding), options.run_options(invocation)
+    lessons = TextFiles([data], encoding) if is_text else read_chats(data, encoding)
+    with claim_folder(out, [data], resume=resume, overwrite=overwrite) as checkpoint:
         if checkpoint:
-            run = finetuning.resume(checkpoint, conversations, given)
+            run = finetuning.resume(checkpoint, model, lessons, given)
         else:
-            base = load(model)
-            run = finetuning.start(out, base, conversations, given)
-            if added := range(base.tokenizer.size, run.model.tokenizer.size):
-                typer.echo(
-                    f"Adding characters to the vocabulary: {run.model.tokenizer.decode(added)!r}"
-                )
+            run = finetuning.start(out, model, lessons, given)
+            if added := run.record.options.get("added"):
+                typer.echo(f"Adding characters to the vocabulary: {added!r}")
+        if is_text:
+            typer.echo(f"Reading {data} as plain text, all of which is learnt.")
         carry_out(run, resume=resume)

@@ -13,6 +13,7 @@ class PrecisionName(StrEnum):
     auto = "auto"
     float32 = "float32"
     mixed = "mixed"
+    bfloat16 = "bfloat16"
 
 
 class OptimizerName(StrEnum):
@@ -54,7 +55,7 @@ Accumulate = Annotated[int | None, _tuning(text="The batches whose gradients a s
 LearningRate = Annotated[float | None, _tuning(text="The peak of the schedule.")]
 Optimizer = Annotated[OptimizerName | None, _tuning(text="AdamW unless given.")]
 Precision = Annotated[
-    PrecisionName | None, _tuning(text="auto is mixed on a real GPU with two-byte float16.")
+    PrecisionName | None, _tuning(text="mixed is float16. auto takes 16 bits on a real GPU.")
 ]
 Recompute = Annotated[
     bool | None, _tuning("--recompute", text="Activation checkpointing: slower, in less memory.")
@@ -62,9 +63,12 @@ Recompute = Annotated[
 Orthogonal = Annotated[
     bool | None, _tuning("--orthogonal", text="Project each gradient orthogonal to its weights.")
 ]
+Context = Annotated[
+    int | None, typer.Option("--context", min=1, max=1 << 20, help="The most tokens in a row.")
+]
 Seed = Annotated[int | None, _tuning(text="Decides the first weights, the batches and dropout.")]
 
-_NOT_PART_OF_A_RUN = "files", "model", "chats", "out", "resume", "overwrite", "backend", "encoding"
+_NOT_PART_OF_A_RUN = "files", "model", "data", "out", "resume", "overwrite", "backend", "encoding"
 
 
 def run_options(context: typer.Context) -> dict[str, Any]:

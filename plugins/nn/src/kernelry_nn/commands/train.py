@@ -1,8 +1,8 @@
-"""`kernelry train`: a GPT from scratch on text files."""
+"""`kernelry train`: a model from scratch on text files."""
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,12 +24,27 @@ class PositionsName(StrEnum):
     rotary = "rotary"
 
 
+class ArchitectureName(StrEnum):
+    gpt = "gpt"
+    llama = "llama"
+
+
+def _size(text: str, most: int) -> Any:
+    return typer.Option(min=1, max=most, help=text)
+
+
 def train(
-    context: typer.Context,
+    invocation: typer.Context,
     files: Annotated[list[Path], typer.Argument(metavar="TEXT_FILE...", help="Read in order.")],
     out: options.Out,
     steps: options.Steps = None,
     preset: Annotated[PresetName | None, typer.Option(help="small unless given.")] = None,
+    architecture: Annotated[ArchitectureName | None, typer.Option(help="gpt unless given.")] = None,
+    layers: Annotated[int | None, _size("The blocks; the preset's unless given.", 4096)] = None,
+    heads: Annotated[int | None, _size("The heads of attention.", 4096)] = None,
+    key_heads: Annotated[int | None, _size("Llama's heads of keys and values.", 4096)] = None,
+    width: Annotated[int | None, _size("A multiple of the heads.", 1 << 16)] = None,
+    context: options.Context = None,
     tokenizer: Annotated[TokenizerName | None, typer.Option(help="char unless given.")] = None,
     vocabulary: Annotated[
         int | None,
@@ -51,14 +66,14 @@ def train(
     orthogonal: options.Orthogonal = None,
     seed: options.Seed = None,
 ) -> None:
-    """Train a GPT on text files. The last tenth of the text is held out for validation."""
+    """Train a model on text files. The last tenth of the text is held out for validation."""
     from kernelry_nn.commands.progress import carry_out
     from kernelry_nn.runs import pretraining
     from kernelry_nn.runs.folder import claim_folder
     from kernelry_nn.text.corpus import TextFiles
 
     options.select_backend(backend)
-    text, given = TextFiles(files, encoding), options.run_options(context)
+    text, given = TextFiles(files, encoding), options.run_options(invocation)
     with claim_folder(out, files, resume=resume, overwrite=overwrite) as checkpoint:
         if checkpoint:
             run = pretraining.resume(checkpoint, text, given)

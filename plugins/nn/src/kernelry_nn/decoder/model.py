@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Protocol, Self
 
 import numpy as np
@@ -15,7 +16,7 @@ from kernelry_nn.decoder.config import DecoderConfig
 from kernelry_nn.decoder.matrices import Matrix, Projection
 from kernelry_nn.decoder.stored import StoredTensor, check_shapes, drawn, held, within
 from kernelry_nn.gpt import INFERENCE, Mode
-from kernelry_nn.layers import RMSNorm
+from kernelry_nn.layers import RMSNorm, with_more_rows
 from kernelry_nn.modules.module import Module
 from kernelry_nn.tensors import DType, cast
 
@@ -160,6 +161,12 @@ class Decoder(Module):
                 elif isinstance(part, Projection):
                     found |= {prefix + key: stored for key, stored in part.tensors().items()}
         return found
+
+    def grow_vocabulary(self, size: int, random: np.random.Generator) -> None:
+        """Adds tied embeddings, near the mean of the old ones, until there are `size`."""
+        require(self.config.tied, "only a model with tied embeddings can gain tokens")
+        self.tokens.weight = with_more_rows(self.tokens.stored().floats(), size, random)
+        self.config = replace(self.config, vocabulary=size)
 
     def __call__(
         self, tokens: kr.Tensor, mode: Mode = INFERENCE, cache: AttentionCache | None = None

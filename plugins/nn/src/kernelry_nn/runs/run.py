@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import kernelry as kr
+from kernelry_nn.decoder.capacity import device_bytes, size_in_words
 from kernelry_nn.errors import CheckpointError
+from kernelry_nn.language_model import LanguageModel
 from kernelry_nn.runs.folder import clear_folder
 from kernelry_nn.runs.log import Entry, Log
 from kernelry_nn.runs.loop import Loop
-from kernelry_nn.storage.checkpoint import Checkpoint, LanguageModel, Record
+from kernelry_nn.storage.bases import Base
+from kernelry_nn.storage.checkpoint import Checkpoint, Record
 from kernelry_nn.storage.journal import Journal
 from kernelry_nn.text.batches import Dataset
 from kernelry_nn.training.settings import Settings
@@ -30,9 +33,9 @@ def changed_settings(settings: Settings, options: Mapping[str, Any]) -> Settings
     return replace(settings, **{name: options[name] for name in names & options.keys()})
 
 
-def resumed_settings(record: Record, options: Mapping[str, Any]) -> Settings:
+def resumed_settings(record: Record[Any], options: Mapping[str, Any]) -> Settings:
     """The saved settings with the options given now, which must not make it another run."""
-    saved = record.options | asdict(record.settings)
+    saved = asdict(record.model) | record.options | asdict(record.settings)
     for name, value in options.items():
         if name not in _FREE_TO_CHANGE and saved.get(name) != value:
             raise CheckpointError(
@@ -42,7 +45,7 @@ def resumed_settings(record: Record, options: Mapping[str, Any]) -> Settings:
     return changed_settings(record.settings, options)
 
 
-def check_fingerprint(record: Record, fingerprint: str) -> None:
+def check_fingerprint(record: Record[Any], fingerprint: str) -> None:
     """Refuses to resume on other data."""
     if fingerprint != record.data_fingerprint:
         raise CheckpointError(
@@ -52,15 +55,29 @@ def check_fingerprint(record: Record, fingerprint: str) -> None:
         )
 
 
+def require_room_to_train(parameters: int, advice: str) -> None:
+    """Raises unless the device can hold so many float32 weights, and three times that to train."""
+    if (total := device_bytes()) is not None and (needed := 16 * parameters) > total:
+        raise kr.OutOfMemoryError(
+            f"training {parameters:,} parameters needs at least {size_in_words(needed)}, and "
+            f"{kr.get_backend()} has {size_in_words(total)}; {advice}"
+        )
+
+
 class Run:
     """Trains a model, validates it and saves it, in a folder that `claim_folder` has locked."""
 
     def __init__(
-        self, checkpoint: Checkpoint, model: LanguageModel, data: Dataset, settings: Settings
+        self,
+        checkpoint: Checkpoint,
+        model: LanguageModel,
+        data: Dataset,
+        settings: Settings,
+        base: Base | None = None,
     ) -> None:
         """Goes on from a checkpoint whose model is `model`. At step 0 it clears the folder."""
         self.model, self.settings, self.folder = model, settings, checkpoint.journal.folder
-        self.record = record = replace(checkpoint.record, settings=settings)
+        self.record = record = replace(checkpoint.record, settings=settings, base=base)
         self.trainer = Trainer(model.gpt, settings)
         if record.step:
             checkpoint.load_state(self.trainer.state())
@@ -81,19 +98,20 @@ class Run:
         data: Dataset,
         settings: Settings,
         options: Mapping[str, Any],
+        base: Base | None = None,
     ) -> "Run":
-        """Begins a new run in place of any in the folder."""
-        frozen = model.gpt.parameters().keys() - model.gpt.parameters(trainable_only=True).keys()
+        """Begins a new run in place of any in the folder. With a base, it saves only adapters."""
         record = Record(
             model.gpt.config,
             model.tokenizer.kind,
             model.chat,
             settings,
             {name: value for name, value in options.items() if not hasattr(settings, name)},
-            sorted(frozen),
+            [],
             data.fingerprint,
+            base=base,
         )
-        return cls(Checkpoint(Journal(folder), record), model, data, settings)
+        return cls(Checkpoint(Journal(folder), record), model, data, settings, base)
 
     @property
     def finished(self) -> bool:
@@ -120,7 +138,8 @@ class Run:
 
     def save(self) -> None:
         """Writes a checkpoint, unless this step has one, and draws the loss curve."""
-        if self.record.step != self._checkpoint.record.step:
+        saved = self._checkpoint.record
+        if (self.record.step, self.record.base) != (saved.step, saved.base):
             self._checkpoint.save(self.record, self.model, self.trainer.state())
         if self.record.step:
             self._log.draw()

@@ -23,7 +23,7 @@ BEST_WEIGHTS = "best.safetensors"
 TRAINING_STATE = "training.safetensors"
 TOKENIZER = "tokenizer.json"
 FILES = MANIFEST, WEIGHTS, BEST_WEIGHTS, TRAINING_STATE, TOKENIZER
-VERSION = 1
+VERSION = 2
 
 _STAGED = ".next"
 _MAX_MANIFEST_BYTES = 1 << 20
@@ -63,10 +63,10 @@ class Journal:
         except (ValueError, RecursionError) as error:
             raise damaged(path, f"it is not valid JSON ({error})") from error
         match manifest:
-            case {"version": int(version)} if version != VERSION:
+            case {"version": int(version)} if not 1 <= version <= VERSION:
                 raise CheckpointError(
-                    f"{path} has format version {version}, and this kernelry reads version "
-                    f"{VERSION}; upgrade kernelry"
+                    f"{path} has format version {version}, and this kernelry reads versions "
+                    f"1 to {VERSION}; upgrade kernelry"
                 )
             case {"checksum": checksum, "files": dict(digests), "record": record}:
                 del manifest["checksum"]
@@ -80,6 +80,10 @@ class Journal:
 
     def __contains__(self, name: str) -> bool:
         return name in self._digests
+
+    def digest(self, name: str) -> str:
+        """The SHA-256 that a file must have, or "" if there is none of that name."""
+        return self._digests.get(name, "")
 
     def read(self, name: str) -> bytes:
         """The content of a file, checked against its digest."""
@@ -96,7 +100,7 @@ class Journal:
             cause = f"its {len(content):,} bytes do not match the checksum in {MANIFEST}"
         raise damaged(self.folder / name, cause)
 
-    def commit(self, record: Any, files: Iterable[tuple[str, bytes]]) -> None:
+    def commit(self, record: Any, files: Iterable[tuple[str, bytes]], version: int) -> None:
         """Replaces the record and some files, keeping the others. On an error nothing is lost."""
         digests = dict(self._digests)
         try:
@@ -104,7 +108,7 @@ class Journal:
             for name, content in files:
                 digests[name] = _digest(content)
                 _write(self._staged(name), content)
-            manifest = {"version": VERSION, "record": record, "files": digests}
+            manifest = {"version": version, "record": record, "files": digests}
             text = json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=2)
             _write(self._staged(MANIFEST), text.encode())
             self._sync_folder()

@@ -16,6 +16,7 @@ from kernelry_nn.errors import CheckpointError
 from kernelry_nn.families import gguf
 from kernelry_nn.language_model import LanguageModel
 from kernelry_nn.storage import gguf_file, gpt2, hub, pretrained
+from kernelry_nn.storage.bases import Base, digest_of, unusable
 from kernelry_nn.storage.checkpoint import Checkpoint
 from kernelry_nn.storage.journal import MANIFEST
 from kernelry_nn.text import gguf_tokenizer
@@ -41,7 +42,7 @@ def load(
             Q6_K.
     """
     form = None if quantize is None else format_named(quantize)
-    path = _located(model, form)
+    path = locate(model, form)
     if (path / MANIFEST).exists():
         _refuse_quantizing(form, f"{path} is a training run; export it first")
         return _load_trained(path, best)
@@ -78,7 +79,8 @@ def _read_gguf(path: Path) -> _Contents:
     return config, gguf.read_tensors(config, found), gguf_tokenizer.read_tokenizer(metadata)
 
 
-def _located(model: str | os.PathLike[str], form: str | None) -> Path:
+def locate(model: str | os.PathLike[str], form: str | None = None) -> Path:
+    """The folder or the file of a model, which is fetched if it is on the hub."""
     path = Path(model)
     if path.is_file() and path.suffix in _IN_A_FOLDER:
         raise CheckpointError(f"{path} is a file; give the folder that holds the model")
@@ -118,12 +120,44 @@ def _on_device(config: DecoderConfig, tensors: Mapping[str, StoredTensor]) -> De
         raise capacity.too_large(needed, f"ran out of memory ({error})") from error
 
 
+def base_of(checkpoint: Checkpoint) -> tuple[Base, str]:
+    """The base of a run's adapters, and where it is. Raises if it is missing or has changed."""
+    base, folder = checkpoint.record.base, checkpoint.journal.folder
+    assert base is not None
+    problem = "is missing"
+    for place in base.places(folder):
+        try:
+            path = locate(place, base.quantize)
+            if not path.samefile(folder) and digest_of(path) == base.digest:
+                return base, place
+            problem = "has changed: its weights are not those that it had"
+        except CheckpointError as error:
+            problem = f"cannot be read ({error})"
+    raise unusable(folder, base.source, problem)
+
+
+def models_under(model: str) -> list[Path]:
+    """The folder or file of a model and, if it holds only adapters, those of its bases."""
+    path = locate(model)
+    if not (path / MANIFEST).exists() or not (checkpoint := Checkpoint.open(path)).record.base:
+        return [path]
+    return [path, *models_under(base_of(checkpoint)[1])]
+
+
+def load_run(checkpoint: Checkpoint, *, best: bool = False) -> LanguageModel:
+    """The model of a checkpoint, with any adapters on their base."""
+    if checkpoint.record.base is None:
+        return checkpoint.load_model(best=best)
+    base, place = base_of(checkpoint)
+    return checkpoint.load_model(best=best, base=load(place, quantize=base.quantize).model)
+
+
 def _load_trained(folder: Path, best: bool) -> LanguageModel:
     """A run that is still training may replace its files between our reads; that is no damage."""
     checkpoint = Checkpoint.open(folder)
     while True:
         try:
-            return checkpoint.load_model(best=best)
+            return load_run(checkpoint, best=best)
         except CheckpointError:
             tried, checkpoint = checkpoint, Checkpoint.open(folder)
             if checkpoint.record == tried.record:

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +15,22 @@ from kernelry_nn.errors import TextError
 from kernelry_nn.text.batches import Batch
 from kernelry_nn.text.corpus import fingerprint_of
 from kernelry_nn.text.messages import EXAMPLE, UNLEARNT, Message, parse_chat
+from kernelry_nn.text.pretrained import PretrainedTokenizer
 from kernelry_nn.text.reading import read_pieces
+from kernelry_nn.text.templated import templated_rows
 from kernelry_nn.text.tokenization import Tokenizer
 
 _NOT_BLANK = re.compile(r"\S")
+_LIKE_JSON = re.compile(r"""[\s\[]*\{\s*["']""")
 
 # What ends a reply for a tokeniser that has no end token.
 END_OF_REPLY = "\n\n"
+
+
+def holds_chats(path: Path, encoding: str | None = None) -> bool:
+    """Whether a file is meant as conversations, by its name or its start, and not as plain text."""
+    is_named = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    return is_named or bool(_LIKE_JSON.match(next(read_pieces(path, encoding))))
 
 
 def read_chats(path: Path, encoding: str | None = None) -> list[list[Message]]:
@@ -118,21 +128,39 @@ def encode_chat(chat: Sequence[Message], tokenizer: Tokenizer) -> Batch:
     return Batch(np.array(tokens[: len(labels) - 1], np.int32), np.array(labels[1:], np.int32))
 
 
+def _rows(chat: Sequence[Message], tokenizer: Tokenizer, variables: dict[str, Any]) -> list[Batch]:
+    if isinstance(tokenizer, PretrainedTokenizer):
+        return list(templated_rows(chat, tokenizer, **variables))
+    return [encode_chat(chat, tokenizer)]
+
+
 class Chats:
     """Conversations as padded rows. Of ten or more, every tenth is held out.
 
-    One that is longer than `context` becomes several rows.
+    One that is longer than `context` becomes several rows, and counts in `cut`. A tokeniser's own
+    chat template spells them if it has one, and is given `variables`.
     """
 
     def __init__(
-        self, chats: Sequence[Sequence[Message]], tokenizer: Tokenizer, context: int
+        self,
+        chats: Sequence[Sequence[Message]],
+        tokenizer: Tokenizer,
+        context: int,
+        **variables: Any,
     ) -> None:
         self.fingerprint = fingerprint_of_chats(chats)
         self._training: list[Batch] = []
         self._validation: list[Batch] = []
+        self.cut = 0
         for number, chat in enumerate(chats, 1):
+            try:
+                whole = _rows(chat, tokenizer, variables)
+            except TextError as error:
+                start = next((text for role, text in chat if role == "user"), chat[0].content)
+                raise TextError(f"conversation {number} ({start!r:.60}): {error}") from error
+            self.cut += any(len(row.inputs) > context for row in whole)
             rows = self._training if number % 10 else self._validation
-            rows.extend(_cut_to_context(encode_chat(chat, tokenizer), context))
+            rows.extend(part for row in whole for part in _cut_to_context(row, context))
         self._length = max(len(row.inputs) for row in self._training + self._validation)
 
     @property

@@ -56,10 +56,13 @@ class Corpus:
     """Windows of `context` tokens from a text whose last tenth is held out.
 
     The tokens of a large text lie in a temporary file, so memory does not grow with it.
-    `pieces` is iterated twice.
+    `pieces` is iterated twice. Each window begins with `prefix`, as a model's own texts did.
     """
 
-    def __init__(self, pieces: Iterable[str], tokenizer: Tokenizer, context: int) -> None:
+    def __init__(
+        self, pieces: Iterable[str], tokenizer: Tokenizer, context: int, prefix: Sequence[int] = ()
+    ) -> None:
+        self._prefix = list(prefix[:context])
         self.fingerprint = fingerprint_of(pieces)
         self._window = context + 1
         self._dtype = np.min_scalar_type(tokenizer.size - 1)
@@ -78,9 +81,15 @@ class Corpus:
         if self.size < 2 * self._window:
             raise TextError(
                 f"the text is too short: it has {self.size} tokens, and a context of {context} "
-                f"needs at least {2 * self._window} for training and validation; give more text"
+                f"needs at least {2 * self._window} for training and validation; give more text, "
+                "or a shorter --context"
             )
         self._split = self.size - max(self.size // 10, self._window)
+
+    @property
+    def training_rows(self) -> int:
+        """The number of windows in one pass over the training text."""
+        return self._split // self._window
 
     def training_batch(self, seed: int, position: int, size: int) -> Batch:
         random = np.random.default_rng([seed, position])
@@ -97,4 +106,6 @@ class Corpus:
             self._file.seek(int(start) * self._dtype.itemsize)
             rows.append(self._file.read(self._window * self._dtype.itemsize))
         tokens = np.frombuffer(b"".join(rows), self._dtype).reshape(len(rows), self._window)
-        return Batch(tokens[:, :-1].astype(np.int32), tokens[:, 1:].astype(np.int32))
+        inputs = tokens[:, :-1].astype(np.int32)
+        inputs[:, : len(self._prefix)] = self._prefix
+        return Batch(inputs, tokens[:, 1:].astype(np.int32))

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from kernelry.authoring import require
 from kernelry_nn.gpt import GPTConfig
 from kernelry_nn.optimizers import warmup_cosine
 
-Precision = Literal["auto", "float32", "mixed"]
+Precision = Literal["auto", "float32", "mixed", "bfloat16"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,9 @@ class Settings:
         clip: The largest global norm of the gradients, or 0 for no limit.
         orthogonal: Project each gradient orthogonal to its weights.
         recompute: Activation checkpointing: less memory for a second forward pass.
-        precision: "auto" is mixed on a real GPU that holds float16 in two bytes, else float32.
+        precision: "mixed" computes in float16 with a loss scale, and "bfloat16" needs none.
+            "auto" is mixed, or bfloat16 for a `Decoder`, on a real GPU that holds that in two
+            bytes, else float32.
     """
 
     steps: int = 2000
@@ -54,8 +56,8 @@ class Settings:
         require(0 <= self.seed < 2**31, f"seed must be from 0 to {2**31 - 1}, not {self.seed}")
         require(self.optimizer in ("adamw", "sgd"), 'optimizer must be "adamw" or "sgd"')
         require(
-            self.precision in ("auto", "float32", "mixed"),
-            'precision must be "auto", "float32" or "mixed"',
+            self.precision in get_args(Precision),
+            'precision must be "auto", "float32", "mixed" or "bfloat16"',
         )
 
     def learning_rate_at(self, step: int) -> float:

@@ -10,8 +10,10 @@ import kernelry_fused as kf
 from kernelry.authoring import require
 from kernelry_cpu import CpuBackend
 from kernelry_fused import IGNORED_LABEL
+from kernelry_nn.decoder.model import Decoder
 from kernelry_nn.gpt import GPT, Mode
 from kernelry_nn.optimizers import SGD, AdamW, LossScale, Optimizer, orthogonal_part
+from kernelry_nn.tensors import DType
 from kernelry_nn.text.batches import Batch
 from kernelry_nn.training.settings import Precision, Settings
 from kernelry_portable import ShaderBackend
@@ -35,13 +37,13 @@ class Trainer:
     True
     """
 
-    def __init__(self, model: GPT, settings: Settings | None = None) -> None:
+    def __init__(self, model: GPT | Decoder, settings: Settings | None = None) -> None:
         self.model, self.settings = model, settings or Settings()
-        self.mixed = _is_mixed(self.settings.precision)
+        self._dtype = _dtype_for(self.settings.precision, model)
+        self.mixed, self._scaled = self._dtype != kr.float32, self._dtype == kr.float16
         self.optimizer = _optimizer(model, self.settings)
         self.loss_scale = LossScale()
         self._random = kr.random.Generator(self.settings.seed)
-        self._dtype = kr.float16 if self.mixed else kr.float32
         self._recorded_step = kr.jit(self._step)
         self._recorded_loss = kr.jit(self._validation_loss)
 
@@ -97,7 +99,7 @@ class Trainer:
         self, batches: list[tuple[kr.Tensor, kr.Tensor]], numbers: kr.Tensor
     ) -> tuple[kr.Tensor, kr.Tensor]:
         learning_rate, share = numbers[0], numbers[1]
-        scale = self.loss_scale.value if self.mixed else 1.0
+        scale = self.loss_scale.value if self._scaled else 1.0
         total, gradients = self._gradients(*batches[0], share * scale)
         for batch in batches[1:]:
             more_loss, more = self._gradients(*batch, share * scale)
@@ -111,7 +113,7 @@ class Trainer:
         clip, finite = self.settings.clip, kr.isfinite(norm)
         shrink = clip / kr.maximum(norm, clip) if clip else kr.asarray(1.0)
         self.optimizer.update(gradients, learning_rate, kr.where(finite, shrink / scale, 0.0))
-        if self.mixed:
+        if self._scaled:
             self.loss_scale.update(finite)
         return total * share, norm
 
@@ -120,7 +122,7 @@ def _count_targets(batch: Batch) -> int:
     return int(np.count_nonzero(batch.targets != IGNORED_LABEL))
 
 
-def _optimizer(model: GPT, settings: Settings) -> Optimizer:
+def _optimizer(model: GPT | Decoder, settings: Settings) -> Optimizer:
     parameters = model.parameters(trainable_only=True)
     if settings.optimizer == "sgd":
         return SGD(parameters, momentum=settings.betas[0], weight_decay=settings.weight_decay)
@@ -134,18 +136,22 @@ def active_backend() -> kr.Backend:
     return backend
 
 
-def _is_mixed(precision: Precision) -> bool:
+def _dtype_for(precision: Precision, model: GPT | Decoder) -> DType:
     backend = active_backend()
     if precision == "auto":
+        # Most decoders were trained in bfloat16, and some have activations beyond float16.
+        short = kr.bfloat16 if isinstance(model, Decoder) else kr.float16
         on_host = backend.buffer_kind == CpuBackend.buffer_kind or backend.emulated
-        if on_host or not backend.has_dtype(kr.float16):
-            return False
-        # Where float16 takes four bytes, mixed precision only costs time and memory.
-        pair = kr.Meta((2,), kr.float16)
-        return not isinstance(backend, ShaderBackend) or backend.stored_bytes(pair) == pair.nbytes
-    if precision == "mixed" and not backend.has_dtype(kr.float16):
+        if on_host or not backend.has_dtype(short):
+            return kr.float32
+        # Where a short float takes four bytes, mixed precision only costs time and memory.
+        pair = kr.Meta((2,), short)
+        saves = not isinstance(backend, ShaderBackend) or backend.stored_bytes(pair) == pair.nbytes
+        return short if saves else kr.float32
+    dtype: DType = getattr(kr, "float16" if precision == "mixed" else precision)
+    if not backend.has_dtype(dtype):
         raise kr.InvalidArgumentError(
-            f"mixed precision needs float16, which {kr.get_backend()} lacks on "
+            f"mixed precision needs {dtype.name}, which {kr.get_backend()} lacks on "
             f"{backend.device_name}; use the precision float32 or another backend"
         )
-    return precision == "mixed"
+    return dtype
