@@ -205,7 +205,7 @@ def _lanes_for_one_pass(shape: tuple[int, ...]) -> int:
         # Narrower than 16 elements, a group would use little of each line that it fetches.
         if lanes * vector < 32 or (groups >= 256 and trips <= 16):
             # A trip takes about half a microsecond, and a launch in a replay as long as four.
-            return lanes if trips <= (16 if groups >= 32 else 4) else 0
+            return lanes if trips <= (20 if groups >= 32 else 4) else 0
         lanes //= 2
 
 
