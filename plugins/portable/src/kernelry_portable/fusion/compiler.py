@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import kernelry as kr
 from kernelry_portable.fusion.bundling import bundle, is_alone
 from kernelry_portable.fusion.families import Families, family_of
 from kernelry_portable.fusion.graph import Graph, read_record
-from kernelry_portable.fusion.grouping import Grouping
+from kernelry_portable.fusion.grouping import Grouping, Kernel
 from kernelry_portable.fusion.printing import Opaque, Printer
 from kernelry_portable.fusion.sharing import Sharing, is_light
 from kernelry_portable.kernel_function import PortableKernel
@@ -55,23 +56,39 @@ def compile_record(
 def _compiled(
     graph: Graph, grouping: Grouping, backend: ShaderRuntime, sharing: Sharing
 ) -> list[Printed | Opaque]:
-    """Return the launches in order. The slowest programs are built while others are traced."""
+    """Return the launches in order.
+
+    A program's build starts as soon as neither sharing nor bundling can change it any more.
+    """
     printer = Printer(grouping, graph.constants, backend)
 
-    def timed(pieces: Iterable[Printed | Opaque]) -> Iterator[Printed | Opaque]:
+    def timed(piece: Printed | Opaque) -> Sequence[Printed | Opaque]:
+        return timed_parts(piece, backend) if isinstance(piece, Printed) else [piece]
+
+    def start_alone(pieces: Iterable[Printed | Opaque]) -> None:
         for piece in pieces:
-            yield from timed_parts(piece, backend) if isinstance(piece, Printed) else [piece]
+            if isinstance(piece, Printed) and is_alone(piece, backend):
+                start(piece.shader)
+
+    def finished(kernels: Iterable[Kernel]) -> dict[Kernel, list[Printed | Opaque]]:
+        printed = {}
+        for kernel in kernels:
+            printed[kernel] = printer.launches(kernel)
+            heavy = (p for p in printed[kernel] if isinstance(p, Printed) and not is_light(p))
+            start_alone(part for piece in heavy for part in timed(piece))
+        shared = iter(sharing.share([*itertools.chain(*printed.values())], backend))
+        parts = {
+            k: [part for _ in own for part in timed(next(shared))] for k, own in printed.items()
+        }
+        start_alone(itertools.chain(*parts.values()))
+        return parts
 
     with backend._building() as start:
-        for kernel in (each for each in grouping.kernels if not each.stages[0].native):
-            for piece in timed(printer.launches(kernel)):
-                # Neither sharing nor bundling will change such a program.
-                if isinstance(piece, Printed) and not is_light(piece) and is_alone(piece, backend):
-                    start(piece.shader)
+        launches = finished(each for each in grouping.kernels if not each.stages[0].native)
         printer.join_tails(grouping.kernels)
-        printed = [piece for kernel in grouping.kernels for piece in printer.launches(kernel)]
-        shared = [*timed(sharing.share(printed, backend))]
-        pieces = bundle(shared, {*graph.inputs, *graph.outputs}, backend)
+        launches |= finished(each for each in grouping.kernels if each.stages[0].native)
+        ordered = [piece for kernel in grouping.kernels for piece in launches[kernel]]
+        pieces = bundle(ordered, {*graph.inputs, *graph.outputs}, backend)
         for piece in pieces:
             if isinstance(piece, Printed):
                 start(piece.shader)

@@ -25,8 +25,10 @@ def constant(number: int) -> Node:
 def bounded(node: Node, low: int, high: int, *sources: Node) -> Node:
     """Record a new node's range, which follows from those of `sources`, unless it overflows."""
     if node.op != "constant" and low >= LOWEST and high <= HIGHEST:
-        node.low, node.high = low, high
-        node.fixed = False not in [source.fixed for source in sources]
+        is_fixed = True
+        for source in sources:
+            is_fixed &= source.fixed
+        node.low, node.high, node.fixed = low, high, is_fixed
     return node
 
 
@@ -164,7 +166,10 @@ def _divided(a: Node, factor: int) -> Node:
 
 
 def _build(terms: Terms, offset: int) -> Node:
-    terms = {atom: wrapped for atom, k in terms.items() if (wrapped := _wrap(k))}
+    for k in terms.values():
+        if not (k and LOWEST <= k <= HIGHEST):
+            terms = {atom: wrapped for atom, k in terms.items() if (wrapped := _wrap(k))}
+            break
     if not terms:
         return constant(offset)
     builder, offset = current(), _wrap(offset)

@@ -295,8 +295,11 @@ def as_node(operand: Any, dtype: DType | None) -> Node:
 
 def unify(what: str, kinds: str, *operands: Any) -> list[Node]:
     """Return the operands as nodes of one dtype, which must be of one of NumPy's `kinds`."""
-    dtype = next((operand.dtype for operand in operands if isinstance(operand, Value)), None)
-    if dtype is None:
+    for operand in operands:
+        if isinstance(operand, Value):
+            dtype = operand.dtype
+            break
+    else:
         naturals = {_natural_dtype(operand) for operand in operands}
         naturals |= {current().real} if kinds[0] == "f" else set()
         dtype = max(naturals, key=lambda natural: "bifc".index(natural.kind))
