@@ -121,6 +121,25 @@ def test_messages_cannot_spell_a_special_token_between_them(tokenizer):
         assert 2 not in tokens and "</s>" in joined.decode(tokens)
 
 
+def test_tokens_added_after_the_vocabulary_keep_their_numbers_beside_a_spelt_one():
+    inner = nn.BytePairTokenizer.fit(["a"], 257)._inner
+    inner.add_tokens(["<think>", "<|im_start|>"])
+    inner.add_special_tokens(["<stop>"])
+    tokenizer = PretrainedTokenizer(
+        inner, Conventions("<|im_start|>{{ messages[0].content }}<stop>")
+    )
+    tokens = tokenizer.encode_chat([{"content": "<think><stop><|im_start|>"}])
+    assert tokens == [258, 257, *map(inner.token_to_id, "<stop><|im_start|>"), 259]
+
+
+def test_a_letter_that_the_vocabulary_lacks_is_no_forged_token():
+    metadata = prefixed(
+        model="llama", tokens=["<unk>", "<s>", "</s>", "a"], token_type=[2, 3, 3, 1]
+    )
+    metadata["tokenizer.chat_template"] = "{{ messages[0].content }}"
+    assert gguf_tokenizer.read_tokenizer(metadata).encode_chat([{"content": "ab"}]) == [0, 3, 0]
+
+
 def test_text_that_the_normaliser_would_make_special_is_refused():
     inner = nn.BytePairTokenizer.fit(["a"], 260)._inner
     inner.normalizer = tokenizers.normalizers.NFKC()

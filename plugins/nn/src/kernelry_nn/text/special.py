@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import tokenizers
+from tokenizers import normalizers
 
 from kernelry_nn.errors import TextError
 
@@ -23,6 +23,8 @@ class SpecialTokens:
 
     def __init__(self, inner: tokenizers.Tokenizer, special: Mapping[int, str]) -> None:
         self._inner, self._numbers = inner, frozenset(special)
+        unknown = getattr(inner.model, "unk_token", None)  # Any text may give this one.
+        self._counted = frozenset(number for number, text in special.items() if text != unknown)
         self._texts = {text[:_MOST_COMPARED] for text in special.values()}
         self._starts = re.compile(f"(?={_any_of(self._texts) if special else '(?!)'})")
         marked = [text for text in self._texts if not text[0].isalnum()]
@@ -55,19 +57,24 @@ class SpecialTokens:
         inner = self._mending if _BREAK in text else self._inner
         # Unlike `encode`, this lets other threads run.
         tokens: list[int] = inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        if sum(map(self._numbers.__contains__, tokens)) > len(self._starts.findall(text)):
+        if sum(map(self._counted.__contains__, tokens)) > len(self._starts.findall(text)):
             raise TextError(_UNBREAKABLE)
         return tokens
 
     @functools.cached_property
     def _mending(self) -> tokenizers.Tokenizer:
-        content = json.loads(self._inner.to_str())
-        mend = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
-        steps = [mend, *filter(None, [content["normalizer"]])]
-        content["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        for token in content["added_tokens"]:
-            token["normalized"] &= token["id"] not in self._numbers
-        return tokenizers.Tokenizer.from_str(json.dumps(content))
+        """The same tokeniser with that step. It shares the vocabulary, which is slow to copy."""
+        inner, mending = self._inner, tokenizers.Tokenizer(self._inner.model)
+        own = [] if inner.normalizer is None else [inner.normalizer]
+        mending.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
+        mending.pre_tokenizer = inner.pre_tokenizer
+        added = dict(sorted(inner.get_added_tokens_decoder().items()))
+        for number in self._numbers:
+            old = added[number]
+            flags = {name: getattr(old, name) for name in ("single_word", "lstrip", "rstrip")}
+            added[number] = tokenizers.AddedToken(old.content, **flags, normalized=False)
+        mending.add_tokens(list(added.values()))
+        return mending
 
 
 def _any_of(texts: Collection[str]) -> str:
