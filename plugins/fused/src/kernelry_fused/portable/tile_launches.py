@@ -26,8 +26,9 @@ BACKWARD = {
     256: (Block(64, 16, 128), Block(64, 32, 128)),
 }
 # Wide instructions leave the threads only the softmax, which other groups' products overlap with.
+# The first block wins unless a later one wastes much less, so these are seldom worth timing.
 WIDE_FORWARD = {
-    64: (Block(64, 64, 128), Block(128, 64, 256)),
+    64: (Block(64, 64, 128),),
     128: (Block(128, 64, 128), Block(64, 64, 128)),
     256: (Block(128, 64, 256), Block(64, 32, 128)),
 }
@@ -57,7 +58,8 @@ def launch_best(
     """Launches the best block that fits, or declines where registers do better."""
     dtype, size, backend = sources[0].dtype, max(facts.head_size, facts.value_size), plan.backend
     offered = backend.dialect.fragments if isinstance(backend, kp.ShaderBackend) else ()
-    table = tables[any(each.widest for each in offered)]
+    is_wide = any(each.widest for each in offered)
+    table, handicap = tables[is_wide], 1 / 3 if is_wide else 1 / 15
     if dtype.itemsize != 2 or any(x.dtype != dtype for x in sources) or size > max(table):
         raise kr.Declined(f"tiles take heads of up to {max(table)} in one 16-bit dtype")
     if facts.length < FEWEST_QUERIES:
@@ -76,7 +78,7 @@ def launch_best(
         heads, length, keys, size = sizes
         rounds = math.ceil(heads * math.ceil(length / block.own) / plan.limits.compute_units)
         products = 2 * block.own * math.ceil(keys / block.other) * block.other * size
-        return rounds * products / _PRODUCTS_A_SECOND * (1 + blocks.index(block) / 15)
+        return rounds * products / _PRODUCTS_A_SECOND * (1 + blocks.index(block) * handicap)
 
     key = plan.call.kernel, dtype.name, [n.bit_length() for n in sizes], facts.causal
     for block in plan.rank(key, blocks, launch, estimate):
