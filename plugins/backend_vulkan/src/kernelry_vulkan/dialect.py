@@ -59,7 +59,6 @@ _BY_FEATURE: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
             "round_to_half": "half_from_bits(pack_float16({0}, 0.0))",
         },
     ),
-    "bfloat16": ((), kp.calls("pack_bfloat16", arity=2)),
     "int64": (
         ("int64", "uint64"),
         {f"literal.{name}": f"literal({{0}}, {name})" for name in ("int64", "uint64")},

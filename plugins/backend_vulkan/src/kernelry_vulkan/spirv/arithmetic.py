@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from kernelry_vulkan.spirv.module import BFLOAT16, BOOL, FLOAT32, INT32, UINT32, Module, Type, Value
+from kernelry_vulkan.spirv.module import BOOL, FLOAT32, INT32, UINT32, Module, Type, Value
 from kernelry_vulkan.spirv.numbers import Scope
 
 # For each operation, its instruction on floats, signed and unsigned integers, and bools.
@@ -141,10 +141,10 @@ def _half_from_bits(module: Module, bits: Value) -> Value:
     return component(module, both, 0)
 
 
-def _pack(of: Type, module: Module, low: Value, high: Value) -> Value:
+def _pack_float16(module: Module, low: Value, high: Value) -> Value:
     # Unlike GLSL's PackHalf2x16, a conversion follows the module's rounding mode.
-    both = module.compute("FConvert", of._replace(lanes=2), vector(module, low, high).id)
-    return bitcast(module, both, UINT32)
+    # To bfloat16 it does not: NVIDIA's driver truncates.
+    return bitcast(module, cast(module, vector(module, low, high), Type("f", 16, 2)), UINT32)
 
 
 def _lane(module: Module) -> Value:
@@ -178,7 +178,7 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "dot4_signed": functools.partial(_dot4, "SDot", INT32),
     "dot4_unsigned": functools.partial(_dot4, "UDot", UINT32),
     "half_from_bits": _half_from_bits,
-    **{f"pack_{of}": functools.partial(_pack, of) for of in (Type("f", 16), BFLOAT16)},
+    "pack_float16": _pack_float16,
     "lane": _lane,
     "shuffle": _shuffle,
     "ballot": _ballot,

@@ -21,7 +21,7 @@ import kernelry as kr
 from kernelry_portable.language import shuffles
 from kernelry_portable.language.builder import current
 from kernelry_portable.language.groups import Group
-from kernelry_portable.language.ir import FLOAT32, INT32, SUBGROUP_SIZES, UINT32
+from kernelry_portable.language.ir import INT32, SUBGROUP_SIZES, UINT32
 from kernelry_portable.language.memory import Input, Output
 from kernelry_portable.language.operations import OPTIONAL
 from kernelry_portable.language.tiles.fragments import Fragments
@@ -77,27 +77,11 @@ def _dots(op: str) -> _Check:
     )
 
 
-def _packs(word: Value, _: Value) -> Value:
-    # A number near 1, and one that lies half way between two of bfloat16.
-    pair = (bits.bitcast(FLOAT32).node for bits in (_near_one(word), _near_one(word << 15)))
-    return Value(current().pure("pack_bfloat16", UINT32, *pair)).bitcast(INT32)
-
-
-def _packed(words: Words, _: Words) -> NDArray[Any]:
-    pairs = np.stack([_near_one(words), _near_one(words << 15)], axis=1)
-    return pairs.view(np.float32).astype(kr.bfloat16).view(np.int32).ravel()
-
-
-def _near_one(bits: Any) -> Any:
-    return bits & ~0x7F000000 | 0x3F000000
-
-
 #: Each is one program, and has a check for each name that a trace may ask about.
 _TRIALS = (
     {f"subgroups.{size}": _shuffles(size) for size in SUBGROUP_SIZES},
     {f"ballot.{size}": _ballots(size) for size in SUBGROUP_SIZES},
     {op: _dots(op) for op in ("dot4_signed", "dot4_unsigned")},
-    {"pack_bfloat16": _Check(_packs, _packed)},
 )
 _TRIAL_OF = {name: trial for trial in _TRIALS for name in trial}
 

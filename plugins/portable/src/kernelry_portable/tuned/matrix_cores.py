@@ -40,7 +40,8 @@ class Tile(NamedTuple):
 TILES = (
     *(Tile(128, 128, 64), Tile(128, 128, 32), Tile(128, 256, 32)),
     *(Tile(128, 64, 64), Tile(64, 128, 64), Tile(64, 64, 64), Tile(64, 64, 32)),
-    *(Tile(32, 128, 64), Tile(128, 32, 64), Tile(16, 64, 128), Tile(64, 16, 128)),
+    *(Tile(32, 128, 64), Tile(32, 64, 128), Tile(128, 32, 64)),
+    *(Tile(16, 64, 128), Tile(16, 64, 256), Tile(64, 16, 128)),
 )
 SOFTWARE_TILE = Tile(32, 32, 16)
 
@@ -124,7 +125,7 @@ def plan_in_tiles(
 
     choices = [
         min(((tile, count) for count in counts), key=estimate)
-        for tile in (filter(fits, TILES) if has_cores else [SOFTWARE_TILE])
+        for tile in [each for each in TILES if has_cores and fits(each)] or [SOFTWARE_TILE]
     ]
 
     def launch(onto: kp.Plan, choice: tuple[Tile, int]) -> kp.Array:
@@ -179,7 +180,10 @@ def _estimate(sizes: Sequence[int], rates: Rates, units: int, choice: tuple[Tile
     if groups <= units and tile.rows * tile.columns <= 128**2:
         speed *= _ALONE
     products = tile.rows * tile.columns * (trips * tile.depth + _OVERHEAD)
-    computing = math.ceil(groups / units) * products * units / (rates.products * speed)
+    rounds: float = math.ceil(groups / units)
+    if rounds > 2 and rounds % 2 and loads == 1:
+        rounds += 0.5  # A unit runs two large tiles at once, and the last of them alone.
+    computing = rounds * products * units / (rates.products * speed)
     waiting = math.ceil(groups / units / _RESIDENTS) * trips * _LATENCY
     reading = 2 * batch * (rows + columns) * inner / rates.bytes
     adding = kp.split_seconds(batch * rows * columns, splits, rates.bytes / UNIT.bytes)
