@@ -81,8 +81,8 @@ def linear(
 ) -> kr.Tensor:
     """`x @ weights.T` in the dtype of `x`, with no lasting copy of the weights in that dtype.
 
-    If the weights are quantised or of another dtype, a device with matrix cores may round them and
-    a float32 `x` to `rounding`, and a gradient to bfloat16. "float32" forbids both.
+    If the weights are quantised or of another dtype, a device may round them and a float32 `x`
+    to `rounding`, and a gradient to bfloat16. "float32" forbids both.
 
     >>> linear(kr.ones(2), kr.full((3, 2), 1.5, dtype=kr.float16)).tolist()
     [3.0, 3.0, 3.0]

@@ -16,6 +16,7 @@ _PEAK = 127 * 257
 # A float of this size has an integer in its lowest bits.
 _ROUNDER = 1.5 * 2**23
 _TOP_BITS = ~0x7F7F7F7F
+_OTHER_SHARED_BYTES = 4096
 
 
 class _Run(NamedTuple):
@@ -113,6 +114,15 @@ class Digits(Floats):
             for row in range(len(rows)):
                 self._stage(row, unit, run, self._elements(row, unit, run, storage.format))
         kp.barrier(shared_only=True)
+
+    @staticmethod
+    def suit(plan: kp.Plan, rows: int, storage: Storage) -> bool:
+        """Whether there are codes, an instruction for packed products, and room for the rows."""
+        backend = plan.backend
+        if isinstance(backend, kp.ShaderBackend) and "dot4_signed" not in backend.dialect.templates:
+            return False
+        needed = rows * storage.units * (2 * UNIT + 16) + _OTHER_SHARED_BYTES
+        return storage.format is not None and needed <= plan.limits.shared_bytes
 
     def _stage(self, row: int, unit: kp.Value, run: kp.Value, elements: Values) -> None:
         step = functools.reduce(kp.fast_maximum, map(kp.abs, elements), kp.value(1e-30)) / _PEAK

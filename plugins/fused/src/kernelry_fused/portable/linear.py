@@ -65,7 +65,8 @@ def _few_rows(
     most = FEW_ROWS if plan.has_matrix_cores(dtype) else _FEW_WITHOUT_CORES
     if facts.rows > most or not _has_units(storage, call):
         raise kr.Declined("this is for a few rows, whose length is a multiple of 4")
-    team = choose_team(plan, facts, storage, may_round=dtype != kr.float32)
+    may_round = dtype != kr.float32 or call.attrs["rounding"] != "float32"
+    team = choose_team(plan, facts, storage, may_round=may_round)
     return in_vectors(plan, x.reshape((-1, x.shape[-1])), weights, storage, team, norm)
 
 

@@ -9,18 +9,26 @@ from kernelry_fused.portable.decoding import Storage
 
 # A thread stages this many neighbours of an operand.
 _RUN = 8
+_MOST_SPLITS = 8
+_MOST_DECODED = 2**27
 
 
 class Tiling(NamedTuple):
-    """A group's tile, the parts of the inner axis, and whether the weights are decoded first."""
+    """A group's tile, and how the work is arranged.
+
+    Attributes:
+        splits: The parts of the inner axis, which have groups of their own.
+        ways: The products in a step. They take turns along the inner axis, so that a thread stages
+            neighbouring runs of weights and decodes their scale once.
+        decodes_first: Whether the weights become a temporary of floats.
+    """
 
     rows: int
     columns: int
     depth: int
     splits: int = 1
-    decodes_first: bool = False
-    threads: int | None = None
     ways: int = 1
+    decodes_first: bool = False
 
 
 def _spread(at: kp.Value, ways: int) -> kp.Value:
@@ -67,20 +75,28 @@ def _add_up(i: kp.Value, parts: kp.Input, *, count: int, out: kr.Meta) -> kp.Val
 
 
 def choose_tiling(plan: kp.Plan, sizes: Sizes, storage: Storage, dtype: kr.DType) -> Tiling:
-    if plan.backend is None or plan.backend.emulated:
-        return Tiling(32, 32, 32)
+    """As measured on Hopper."""
+    backend, transpose = plan.backend, plan.call.attrs["transpose"]
     rows = next(n for n in (16, 32, 64, 128) if n >= min(sizes.rows, 128))
-    if not plan.has_matrix_cores(dtype):
-        tiling = Tiling(min(rows, 64), 64, 32)
+    has_cores, units = plan.has_matrix_cores(dtype), plan.limits.compute_units
+    ways = 2 if storage.format and transpose else 1
+    if not isinstance(backend, kp.ShaderBackend) or backend.emulated:
+        tiling, units = Tiling(32, 32, 32, ways=ways), min(units, 2)
+    elif not has_cores:
+        tiling = Tiling(rows, 128, 16) if rows == 128 else Tiling(rows, 64, 32)
+    elif rows < 64:
+        tiling = Tiling(rows, 64, 128, ways=ways)
+    elif any(each.widest for each in backend.dialect.fragments):
+        # Wide instructions outrun the decoding, and one group keeps a unit busy with them.
+        tiling, units = Tiling(rows, 128, 64, decodes_first=sizes.rows > 256), units // 2
     else:
-        tiling = Tiling(rows, 64, 128) if rows < 64 else Tiling(rows, 128, 64)
+        tiling = Tiling(rows, rows, 64, ways=ways, decodes_first=not transpose and sizes.rows > 256)
     groups = kp.ceil_div(sizes.rows, tiling.rows) * kp.ceil_div(sizes.columns, tiling.columns)
-    wanted = plan.limits.compute_units * (4 if rows < 64 else 1)
-    splits = int(max(1, min(wanted // groups, sizes.inner // 256, 8)))
-    is_worth = sizes.rows > 256 and sizes.inner * sizes.columns <= 2**27
-    if storage.format is None or is_worth or not plan.call.attrs["transpose"]:
-        return tiling._replace(splits=splits, decodes_first=is_worth and storage.format is not None)
-    return tiling._replace(splits=splits, ways=tiling.depth // 32)
+    wanted = units * (2 if tiling.rows * tiling.columns > 64**2 else 4)
+    least_part = 1024 if sizes.rows > 128 else 256
+    splits = int(max(1, min(wanted // groups, sizes.inner // least_part, _MOST_SPLITS)))
+    can_decode = storage.format is not None and sizes.inner * sizes.columns <= _MOST_DECODED
+    return tiling._replace(splits=splits, decodes_first=tiling.decodes_first and can_decode)
 
 
 def in_tiles(
@@ -103,7 +119,6 @@ def in_tiles(
         x,
         weights,
         groups=(count, kp.ceil_div(columns, tiling.columns), kp.ceil_div(rows, tiling.rows)),
-        threads=tiling.threads,
         storage=storage,
         transpose=plan.call.attrs["transpose"],
         tiling=tiling,

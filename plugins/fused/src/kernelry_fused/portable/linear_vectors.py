@@ -2,15 +2,18 @@
 
 import functools
 import operator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_fused.kernels.gating import CURVES
-from kernelry_fused.kernels.linear import Sizes
+from kernelry_fused.kernels.linear import FEW_ROWS, Sizes
 from kernelry_fused.portable.decoding import LANES, Storage
 from kernelry_fused.portable.factors import Digits, Floats, Values
 from kernelry_fused.portable.rows import group_sums
+
+_MOST_UNROLLED = 8
 
 
 class Team(NamedTuple):
@@ -25,8 +28,6 @@ class Team(NamedTuple):
     rows: int
     columns: int
     in_digits: bool = False
-    unroll: bool = False
-    prefetch: bool = True
 
 
 class _Layer(NamedTuple):
@@ -54,7 +55,8 @@ def _sums(
     """This thread's share of the product of each of its rows with each of its columns."""
     totals = [[kp.var(0.0) for _ in columns] for _ in rows]
     first = group.thread // (team.across * LANES) * LANES + group.thread % LANES
-    stride, peeled = team.slices * LANES, int(team.in_digits and team.prefetch)
+    stride, peeled = team.slices * LANES, int(team.in_digits)
+    # The first weights are on their way while the digits are made.
     for column in columns if peeled else ():
         storage.prefetch(weights, column, kp.minimum(first, storage.units - 1))
     operands = x, norm, rows, storage
@@ -67,18 +69,29 @@ def _sums(
     if peeled:
         add(first)
     if (trips := kp.ceil_div(storage.units, stride)) > peeled:
-        for trip in kp.range(peeled, trips, unroll=team.unroll):
+        unroll = team.in_digits and team.columns <= 2 and trips <= _MOST_UNROLLED
+        for trip in kp.range(peeled, trips, unroll=unroll):
             add(trip * stride + first)
     return [total for row in totals for total in row]
 
 
-def _inverse_norms(group: kp.Group, x: kp.Input, rows: Values, epsilon: float) -> Values:
+def _share_squares(group: kp.Group, x: kp.Input, rows: Values) -> kp.Output:
+    """Starts each row's sum of squares, in parts that can be read after a barrier."""
     squares = [kp.var(0.0) for _ in rows]
     for at in kp.range(group.thread, x.shape[1] // 4, group.threads):
         for row, total in zip(rows, squares, strict=True):
             for each in x.load4((row * (x.shape[1] // 4) + at) * 4):
                 total.set(kp.fma(each, each, total))
-    return [kp.rsqrt(total / x.shape[1] + epsilon) for total in group_sums(zip(squares))]
+    size = group.subgroup_size
+    parts, sums = kp.shared((len(rows), group.threads // size)), group_sums(zip(squares), size)
+    with kp.when(group.thread % size == 0):
+        for n, whole in enumerate(sums):
+            parts[n, group.thread // size] = whole
+    return parts
+
+
+def _total(terms: Iterable[kp.Value]) -> kp.Value:
+    return functools.reduce(operator.add, terms)
 
 
 def _product(
@@ -101,38 +114,47 @@ def _product(
         for column in own
     ]
     rows = [kp.minimum(part * team.rows + n, y.shape[0] - 1) for n in range(team.rows)]
-    sums = group_sums(
-        zip(_sums(group, x, weights, norm, rows, columns, layer.storage, team)), LANES
-    )
-    if norm is not None:  # The norm's factor is the same for a whole row, so it can come last.
-        inverses = _inverse_norms(group, x, rows, layer.epsilon)
-        sums = tuple(total * inverses[n // team.columns] for n, total in enumerate(sums))
-
+    totals = _sums(group, x, weights, norm, rows, columns, layer.storage, team)
+    squares = None if norm is None else _share_squares(group, x, rows)
+    sums = group_sums(zip(totals), LANES)
     partials = kp.shared((team.slices, team.rows, layer.halves, width))
     with kp.when(lane == 0):
         for n, total in enumerate(sums):
             partials[(own_slice * len(sums) + n) * team.across + place] = total
     kp.barrier(shared_only=True)
+
     for index in kp.range(group.thread, team.rows * width, group.threads):
         row, column = divmod(index, width)
-        *gate, result = (
-            functools.reduce(
-                operator.add, (partials[n, row, half, column] for n in range(team.slices))
-            )
+        halves = [
+            _total(partials[n, row, half, column] for n in range(team.slices))
             for half in range(layer.halves)
-        )
-        if gate:
-            result = CURVES[layer.activation].value(kp, gate[0]) * result
+        ]
+        if squares is not None:  # The norm's factor is the same for a row, so it can come last.
+            mean = _total(squares[row, n] for n in range(squares.shape[1])) / x.shape[1]
+            halves = [each * kp.rsqrt(mean + layer.epsilon) for each in halves]
+        result = halves[-1]
+        if layer.activation:
+            result *= CURVES[layer.activation].value(kp, halves[0])
         y.put((part * team.rows + row, block * width + column), result)
 
 
 def choose_team(plan: kp.Plan, sizes: Sizes, storage: Storage, *, may_round: bool) -> Team:
-    rows = next(n for n in (1, 2, 4) if n >= min(sizes.rows, 4))
-    most = min(8, plan.limits.group_size // (4 * LANES))
-    slices = max(n for n in (1, 2, 4, 8) if n == 1 or (n <= most and n * LANES <= storage.units))
-    fits = rows * storage.width * 2.5 + 4096 <= plan.limits.shared_bytes
-    in_digits = may_round and fits and storage.format is not None
-    return Team(slices, 4, rows, 4 if sizes.columns > 4096 else 2, in_digits)
+    """As measured on Hopper: wide groups share more of `x`, and deep ones fill the device."""
+    rows = next(n for n in (1, 2, FEW_ROWS) if n >= min(sizes.rows, FEW_ROWS))
+    in_digits = may_round and Digits.suit(plan, rows, storage)
+    columns = 4 if sizes.columns > 4096 else 2
+    if storage.format is None:
+        slices, across, columns = 8, 4, 2 if rows > 1 or plan.call.attrs.get("activation") else 1
+    elif not in_digits:
+        slices, across, columns = (4, 4, 4) if rows > 1 else (8, 4, columns)
+    elif rows > 1 or sizes.inner * sizes.columns >= 2**25:
+        slices, across = 4, 8
+    else:
+        slices, across = 16 if sizes.inner >= 8192 else 8, 4
+    most = min(plan.limits.group_size // (across * LANES), storage.units // LANES)
+    while slices > max(most, 1):
+        slices //= 2
+    return Team(slices, across, rows, columns, in_digits)
 
 
 def in_vectors(
