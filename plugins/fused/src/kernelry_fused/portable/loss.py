@@ -20,12 +20,14 @@ _BYTES_A_SECOND = 2e12
 
 
 class _Row:
-    """A group's row of logits, which its threads read in trips."""
+    """A group's row of logits, which is read in trips: longer ones if it is read `twice`."""
 
-    def __init__(self, group: kp.Group, logits: kp.Input) -> None:
+    def __init__(self, group: kp.Group, logits: kp.Input, *, twice: bool = False) -> None:
         self._group, self._logits, self.classes = group, logits, logits.shape[1]
         self._lanes = 1 if self.classes % 4 else 4
-        self._loads = 1 if self.classes < _LONG_ROW else _LOADS_A_TRIP * (1 + (self._lanes == 1))
+        self._loads = (
+            1 if self.classes < _LONG_ROW else _LOADS_A_TRIP * (1 + (twice or self._lanes == 1))
+        )
         self.trips = kp.ceil_div(self.classes, self._loads * self._lanes * group.threads)
         self.exp = kp.fast_exp if logits.dtype.itemsize == 2 else kp.exp
 
@@ -90,7 +92,7 @@ def _backward(
     label_smoothing: float,
     ignored_label: int,
 ) -> None:
-    row, label, upstream = _Row(group, logits), labels[group.id], dy[group.id]
+    row, label, upstream = _Row(group, logits, twice=True), labels[group.id], dy[group.id]
     peak, total = row.terms()
     share = 1 / total
 

@@ -26,10 +26,11 @@ _MOST_COLUMNS_A_THREAD = 32
 _LANES = 4
 
 # Enough to fill a large GPU; each adds a row of partial sums for the weight's gradient.
-_MOST_BACKWARD_GROUPS = 1024
+_MOST_BACKWARD_GROUPS = 528
 # With so many rows, small teams take a row each, since what a team sums over costs it barriers.
 _MANY_ROWS = 1024
-_COLUMNS_IN_A_TEAM = 16
+# The gradient exchanges more, so its teams are smaller.
+_COLUMNS_IN_A_TEAM, _COLUMNS_IN_A_BACKWARD_TEAM = 16, 24
 _SMALLEST_TEAM, _THREADS_OF_TEAMS = 32, 128
 
 
@@ -203,14 +204,14 @@ def _fits(plan: kp.Plan, width: int) -> bool:
     return width <= threads_for(plan, width) * _MOST_COLUMNS_A_THREAD
 
 
-def _teams(plan: kp.Plan, rows: int, width: int) -> tuple[int, int]:
+def _teams(plan: kp.Plan, rows: int, width: int, columns: int) -> tuple[int, int]:
     """How many teams a group has, and how many threads each of those."""
     team_size = threads_for(plan, width)
     if not _fits(plan, width):
         raise kr.Declined("a row does not fit in a workgroup's registers")
     if rows < _MANY_ROWS:
         return 1, team_size
-    while team_size > _SMALLEST_TEAM and width <= team_size // 2 * _COLUMNS_IN_A_TEAM:
+    while team_size > _SMALLEST_TEAM and width <= team_size // 2 * columns:
         team_size //= 2
     return max(min(_THREADS_OF_TEAMS, plan.limits.group_size) // team_size, 1), team_size
 
@@ -222,7 +223,7 @@ def norm(plan: kp.Plan, x: kp.Array, weight: kp.Array, bias: kp.Array | None = N
     rows = x.size // weight.size
     if not _fits(plan, weight.size):
         return _long_norm(plan, x, weight, bias)
-    teams, team_size = _teams(plan, rows, weight.size)
+    teams, team_size = _teams(plan, rows, weight.size, _COLUMNS_IN_A_TEAM)
     sizes = {"groups": kp.ceil_div(rows, teams), "threads": teams * team_size}
     outputs = plan.call.outputs if plan.call.several else x.meta
     return plan.group(
@@ -242,7 +243,7 @@ def norm_grad(
     shift: kp.Array | None = None,
 ) -> tuple[kp.Array, kp.Array]:
     rows = x.size // weight.size
-    teams, team_size = _teams(plan, rows, weight.size)
+    teams, team_size = _teams(plan, rows, weight.size, _COLUMNS_IN_A_BACKWARD_TEAM)
     if not rows:
         raise kr.Declined("there are no rows")
     rounds = kp.ceil_div(rows, teams * _MOST_BACKWARD_GROUPS)
