@@ -23,6 +23,7 @@ PLAIN = {
 WITH_MATRICES = PLAIN | {
     **dict.fromkeys(("subgroupSizeControl", "computeFullSubgroups", "cooperativeMatrix"), 1),
     **dict.fromkeys(("vulkanMemoryModel", "shaderFloat16", "storageBuffer16BitAccess"), 1),
+    "vulkanMemoryModelDeviceScope": 1,
     "requiredSubgroupSizeStages": 0x20,
     "cooperativeMatrixSupportedStages": 0x20,
     "maxComputeWorkgroupSubgroups": 32,

@@ -25,7 +25,10 @@ _NEEDS = {
     "float atomics": ("shaderBufferFloat32AtomicAdd",),
     "dot products": ("shaderIntegerDotProduct",),
     "whole subgroups": ("subgroupSizeControl", "computeFullSubgroups"),
-    "matrices": ("cooperativeMatrix", "vulkanMemoryModel", "shaderFloat16", "computeFullSubgroups"),
+    "matrices": (
+        *("cooperativeMatrix", "shaderFloat16", "computeFullSubgroups", "vulkanMemoryModel"),
+        "vulkanMemoryModelDeviceScope",  # With that model, the atomics of other programs need it.
+    ),
     "bfloat16": ("shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"),
 }
 _SUBGROUP_OPERATIONS = 0x1 | 0x8 | 0x10  # Basic, ballot and shuffle.

@@ -52,7 +52,7 @@ PhysicalDeviceFeatures: int _[39] shaderFloat64 shaderInt64 shaderInt16 _[13]
 PhysicalDeviceFeatures2 1000059000: PhysicalDeviceFeatures features
 PhysicalDeviceVulkan11Features 49: int storageBuffer16BitAccess _[11]
 PhysicalDeviceVulkan12Features 51: int _[2] storageBuffer8BitAccess _[4] shaderFloat16 shaderInt8
-    _[29] bufferDeviceAddress _[2] vulkanMemoryModel _[5]
+    _[29] bufferDeviceAddress _[2] vulkanMemoryModel vulkanMemoryModelDeviceScope _[4]
 PhysicalDeviceSubgroupSizeControlFeatures 1000225002: int subgroupSizeControl computeFullSubgroups
 PhysicalDeviceShaderIntegerDotProductFeatures 1000280000: int shaderIntegerDotProduct
 PhysicalDeviceShaderAtomicFloatFeaturesEXT 1000260000: int _ shaderBufferFloat32AtomicAdd _[10]
