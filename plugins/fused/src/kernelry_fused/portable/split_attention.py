@@ -142,12 +142,11 @@ def _merge(
     batch, query, number, column = kp.unravel(i, facts.shape)
     head = Head(facts, batch, number, offset=offset_of(positions, batch, facts))
     low, high, share = split.stretch(head, query)
-    first, parts = i // facts.head_size * split.parts, range(split.parts)
-    is_there = [low + part * share < high for part in parts]
-    logs = [log_sum_exp.get(first + n, -math.inf, where=is_there[n]) for n in parts]
-    values = [
-        averages.get((first + n) * facts.head_size + column, where=is_there[n]) for n in parts
-    ]
+    first, last = i // facts.head_size * split.parts, kp.maximum(high - low - 1, 0) // share
+    # The last part is read in place of those that are not there, so that no load is in a branch.
+    places = [first + kp.minimum(last, part) for part in range(split.parts)]
+    logs = [kp.where(n <= last, log_sum_exp[at], -math.inf) for n, at in enumerate(places)]
+    values = [averages[at * facts.head_size + column] for at in places]
     peak = kp.value(LOWEST)
     for log in logs:
         peak = kp.fast_maximum(peak, log)

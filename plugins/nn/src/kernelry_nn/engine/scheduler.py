@@ -23,7 +23,7 @@ def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 class Scheduler:
-    """Alternates a chunk of one prompt with a step of all the requests that are past theirs."""
+    """Alternates some tokens of prompts with a step of all the requests that are past theirs."""
 
     def __init__(self, steps: Steps, slots: int, vocabulary: int) -> None:
         self.steps, self._vocabulary = steps, vocabulary
@@ -46,10 +46,14 @@ class Scheduler:
     def advance(self) -> None:
         """Does one turn's work."""
         self._release()
-        if self._prompting is None and self.waiting and self._free:
-            self._admit(self.waiting.pop(0))
-        if self._prompting is not None:
-            self._feed(*self._prompting)
+        # Short prompts join together, since each change of the batch makes the device wait.
+        room = self.steps.chunks[-1]
+        while room > 0:
+            if self._prompting is None and self.waiting and self._free:
+                self._admit(self.waiting.pop(0))
+            if self._prompting is None:
+                break
+            room -= self._feed(*self._prompting)
         batch = self._batch
         if batch is None or not batch.steps_left or batch.members != self._running:
             self._read(0)
@@ -84,7 +88,8 @@ class Scheduler:
         request.reused = shared[slot]
         self._prompting = slot, request, shared[slot]
 
-    def _feed(self, slot: int, request: Request, done: int) -> None:
+    def _feed(self, slot: int, request: Request, done: int) -> int:
+        """Queues a chunk of a prompt, and gives its number of tokens."""
         taken, logits = self.steps.feed(slot, done, request.prompt[done:])
         self._prompting = slot, request, done + taken
         if done + taken == len(request.prompt):
@@ -93,6 +98,7 @@ class Scheduler:
             self._unread.append(([request], alone.draw(logits).start_read()))
         elif not self._running:
             kr.synchronize()  # A long prompt that was queued whole could not be cancelled.
+        return taken
 
     def _read(self, left: int) -> None:
         """Hands out the tokens of all but the last `left` steps."""
