@@ -1,116 +1,107 @@
-"""Rewrite the table and chart of docs/performance.md from the output of `kernelry bench --json`.
+"""Rewrite the tables and chart of docs/performance.md from the output of `kernelry bench --json`.
 
-Usage: python tools/performance_page.py RESULTS.json. Needs matplotlib.
-The table of a sweep is printed.
+Usage: python tools/performance_page.py RESULTS.json... Needs matplotlib.
 """
 
 import json
+import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
+Row = dict[str, Any]
+
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-START, END = "<!-- generated table -->\n", "<!-- end of generated table -->\n"
-COLOURS = {
-    "opencl": "#1f6fb2",
-    "vulkan": "#b5342b",
-    "webgpu": "#e08a1e",
-    "opengl": "#3a9a5b",
-    "webgl": "#8c6bb1",
-}
+BACKENDS = ("opencl", "vulkan", "webgpu", "opengl")
+COLOURS = {"opencl": "#1f6fb2", "vulkan": "#b5342b"}
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
+    unit, size = next(x for x in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)) if seconds >= 0.9995 * x[1])
+    return f"{seconds / size:.3g} {unit}"
 
 
-def cell(measured: dict[str, Any] | None, baseline: str) -> str:
-    if not measured or baseline not in measured["ratios"]:
+def ratio(row: Row, backend: str) -> float | None:
+    ratios = row["backends"].get(backend, {}).get("ratios", {})
+    return ratios.get(next(iter(row["peers"]), None))
+
+
+def cell(row: Row, backend: str) -> str:
+    measured = row["backends"].get(backend)
+    if not measured or not measured["seconds"]:
         return "failed" if measured and measured["error"] else ""
-    ratio, target = measured["ratios"][baseline], measured["target"]
-    shown = f"**{ratio:.2f}**" if ratio >= 1 else f"{ratio:.2f}"
-    goal = "" if target is None else f" ({'' if ratio >= target else 'short of '}{target:g})"
-    return f"{shown}{goal} ±{measured['spread'] / 2:.0%}"
+    speed = ratio(row, backend)
+    if speed is None:
+        return duration(measured["seconds"])
+    spread = f" ±{measured['spread'] / 2:.0%}" * (measured["spread"] > 0.1)
+    return (f"**{speed:.2f}**" if speed >= 1 else f"{speed:.2f}") + spread
 
 
-def table(rows: list[dict[str, Any]]) -> str:
-    lines = [["work", "peer", *(f"`{name}`" for name in COLOURS), "other peers"], ["---"] * 8]
-    for row in rows:
-        (baseline, first), *others = row["peers"].items()
-        rest = [
-            f"{name} {first['seconds'] / peer['seconds']:.2f}"
-            if peer["seconds"]
-            else f"{name} failed"
-            for name, peer in others
-            if not peer["skipped"]
-        ]
-        cells = [cell(row["backends"].get(name), baseline) for name in COLOURS]
-        lines.append(
-            [row["name"], f"{baseline} {duration(first['seconds'])}", *cells, ", ".join(rest)]
-        )
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+def markdown(header: list[str], lines: Iterable[list[str]]) -> str:
+    return "".join(f"| {' | '.join(x)} |\n" for x in (header, ["---"] * len(header), *lines))
 
 
-def sweep_table(families: dict[str, dict[str, Any]]) -> str:
-    lines = [["family", "backend", "geometric mean", "worst", "its shape"], ["---"] * 5]
-    for family, summaries in families.items():
-        for name, each in summaries.items():
-            shape = each["worst_row"].removeprefix(f"{family}: ")
-            lines.append(
-                [family, f"`{name}`", f"{each['mean']:.2f}", f"{each['worst']:.2f}", shape]
-            )
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+def table(rows: list[Row]) -> str:
+    def peers(row: Row) -> str:
+        timed = ((name, each["seconds"]) for name, each in row["peers"].items())
+        return "; ".join(f"{name} {duration(seconds)}" for name, seconds in timed if seconds)
+
+    lines = ([row["name"], peers(row), *(cell(row, name) for name in BACKENDS)] for row in rows)
+    return markdown(["work", "peer", *(f"`{name}`" for name in BACKENDS)], lines)
 
 
-def draw(rows: list[dict[str, Any]], device: str, path: Path) -> None:
-    figure = Figure(figsize=(9, 0.36 * len(rows) + 1.2), layout="constrained")
+def sweep_table(families: dict[str, Row]) -> str:
+    lines = (
+        [family, f"{x['mean']:.2f}", f"{x['worst']:.2f}", x["worst_row"].partition(": ")[2]]
+        for family, summaries in families.items()
+        for x in [summaries["opencl"]]
+    )
+    return markdown(["family", "geometric mean", "worst", "its shape"], lines)
+
+
+def draw(rows: list[Row], device: str, path: Path) -> None:
+    figure = Figure(figsize=(9, 0.2 * len(rows) + 1.2), layout="constrained")
     axes = figure.subplots()
-    for position, (name, colour) in enumerate(list(COLOURS.items())[:4]):
-        ratios = {
-            number + (position - 1.5) * 0.21: ratio
-            for number, row in enumerate(rows)
-            if (
-                ratio := row["backends"]
-                .get(name, {})
-                .get("ratios", {})
-                .get(next(iter(row["peers"])))
-            )
-        }
-        lengths = [ratio - 1 for ratio in ratios.values()]
-        axes.barh(list(ratios), lengths, 0.21, left=1, color=colour, label=name)
-    ticks = [1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8]
+    for position, (name, colour) in enumerate(COLOURS.items()):
+        speeds = {at + (position - 0.5) * 0.4: ratio(row, name) for at, row in enumerate(rows)}
+        lengths = {at: speed - 1 for at, speed in speeds.items() if speed}
+        axes.barh(list(lengths), list(lengths.values()), 0.4, left=1, color=colour, label=name)
+    ticks = [1 / 4, 1 / 2, 1, 2, 4, 8]
     axes.set_xscale("log")
     axes.set_xticks(ticks, [f"{tick:.2g}" for tick in ticks])
     axes.set_xticks([], minor=True)
     axes.set_yticks(range(len(rows)), [row["name"] for row in rows], fontsize=8)
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.set_xlabel(f"speed relative to the peer on one {device}: left of 1 is slower")
+    axes.set_xlabel(f"speed relative to the peer on one {device}")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.grid(axis="x", alpha=0.3)
     axes.legend(loc="upper right")
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=100)
+
+
+def replace(name: str, text: str) -> None:
+    page = DOCS / "performance.md"
+    between = rf"(?s)(?<=<!-- generated {name} -->\n).*?(?=<!-- end of generated {name} -->)"
+    page.write_text(re.sub(between, lambda _: text, page.read_text("utf-8")), "utf-8")
 
 
 def main() -> None:
-    report = json.loads(Path(sys.argv[1]).read_text("utf-8"))
-    if "families" in report:
-        print(sweep_table(report["families"]), end="")
-        return
+    reports = [json.loads(Path(name).read_text("utf-8")) for name in sys.argv[1:]]
+    if families := {k: x for each in reports for k, x in each.get("families", {}).items()}:
+        replace("sweep", sweep_table(families))
     rows = [
         row
+        for report in reports
         for row in report["rows"]
-        if any(row["backends"].get(name, {}).get("ratios") for name in COLOURS)
+        if not row.get("family") and any(cell(row, name) for name in BACKENDS)
     ]
-    page = DOCS / "performance.md"
-    before, _, rest = page.read_text("utf-8").partition(START)
-    page.write_text(before + START + table(rows) + END + rest.partition(END)[2], "utf-8")
-    draw(
-        [row for row in rows if "opencl" in row["backends"]],
-        report["devices"]["opencl"],
-        DOCS / "performance.png",
-    )
+    if rows:
+        replace("table", table(rows))
+        compared = [row for row in rows if any(ratio(row, name) for name in COLOURS)]
+        draw(compared, reports[0]["devices"]["opencl"], DOCS / "performance.png")
 
 
 if __name__ == "__main__":
