@@ -1,7 +1,9 @@
 """A small text, the command line in this process, and one trained folder to share."""
 
 import contextlib
+import functools
 import io
+import json
 import shutil
 from dataclasses import replace
 
@@ -10,7 +12,7 @@ import pytest
 
 import kernelry as kr
 from kernelry.cli import make_app
-from kernelry_nn import GPTConfig
+from kernelry_nn import BytePairTokenizer, GPTConfig
 from kernelry_nn.training.settings import PRESETS
 
 WORDS = ["the", "café", "naïve", "cat", "sat", "on", "a", "mat", "🙂", "and", "dog", "ran"]
@@ -68,3 +70,70 @@ def first_run(command, text_file, tmp_path_factory):
 def trained(first_run, tmp_path):
     """A copy of a finished run of six steps."""
     return shutil.copytree(first_run, tmp_path / "trained")
+
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}
+FAMILIES = {
+    "gpt2": dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
+    "llama": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 128},
+    "qwen2": GROUPED,
+    "qwen3": GROUPED | {"tie_word_embeddings": True},
+    "gemma3_text": GROUPED
+    | {
+        "sliding_window": 5,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 8,
+        "pad_token_id": None,
+    },
+}
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def pretrained(text, tmp_path_factory):
+    """Gives the folder in which `transformers` saved a seeded model of a family, in bfloat16."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+    @functools.cache
+    def saved(family):
+        folder, inner = tmp_path_factory.mktemp(family), BytePairTokenizer.fit([text], 280)._inner
+        named = dict.fromkeys(("bos_token", "eos_token"), "<|endoftext|>")
+        if family != "gpt2":
+            inner.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+            named |= {"eos_token": "<|im_end|>", "chat_template": TEMPLATE}
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **named)
+        tokenizer.save_pretrained(folder)
+        tokens = {"bos_token_id": 0, "eos_token_id": tokenizer.eos_token_id, "vocab_size": 288}
+        settings = SIZES | FAMILIES[family] | tokens | {"max_position_embeddings": 128}
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **settings)
+        model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+        for weight in model.parameters():
+            weight += 0.15 * torch.randn_like(weight)
+        model.bfloat16().save_pretrained(folder)
+        return folder
+
+    return saved
+
+
+@pytest.fixture(scope="session")
+def dialogue():
+    turns = "the cat?", "sat on a mat", "the dog?", "ran 🙂"
+    return [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(turns)]
+
+
+@pytest.fixture(scope="session")
+def dialogue_file(dialogue, tmp_path_factory):
+    path = tmp_path_factory.mktemp("chats") / "chats.jsonl"
+    path.write_text(json.dumps({"messages": dialogue}))
+    return path

@@ -179,6 +179,23 @@ def test_a_later_format_is_refused_by_its_version(trained):
         nn.load(trained)
 
 
+@pytest.mark.parametrize(
+    ("name", "losses"),
+    [("trained", [2.5774379, 2.6006780, 2.5294068]), ("lora", [3.1034760, 3.0988154, 3.1031053])],
+)
+def test_a_run_of_format_1_goes_on_as_in_the_release_that_wrote_it(command, tmp_path, name, losses):
+    """Version 0.1 wrote the folders at step 3, and gave these losses when it resumed them."""
+    run = shutil.copytree(Path(__file__).with_name("checkpoint_1") / name, tmp_path / name)
+    turns = [{"role": "user", "content": "cat?"}, {"role": "assistant", "content": "Meow"}]
+    is_text, data = name == "trained", tmp_path / "data"
+    data.write_text("the cat sat on a mat.\n" * 20 if is_text else json.dumps({"messages": turns}))
+    start = ("train",) if is_text else ("finetune", tmp_path / "deleted")
+    command(*start, data, "--out", run, "--resume", "--steps", 6)
+    assert [loss for _, loss in logged_losses(run)] == pytest.approx(losses, rel=1e-5)
+    assert json.loads((run / "checkpoint.json").read_text())["version"] == 1
+    assert "cat" in command("generate", run, "--prompt", "cat", "--tokens", 2)
+
+
 def test_a_checkpoint_loads_on_every_backend(first_run, backend):
     saved = safetensors.numpy.load_file(first_run / "best.safetensors")
     np.testing.assert_equal(nn.load(first_run, best=True).gpt.arrays(), saved)

@@ -17,10 +17,11 @@ KERNELRY_API = 1
 
 @kr.hookimpl
 def kernelry_commands(app: typer.Typer) -> None:
-    """Add `kernelry demo`, `train`, `finetune`, `generate` and `chat`."""
-    from kernelry_nn.commands import chat, demo, finetune, generate, train
+    """Add `kernelry demo`, `train`, `finetune`, `export`, `generate` and `chat`."""
+    from kernelry_nn.commands import chat, demo, export, finetune, generate, train
 
-    for command in demo.demo, train.train, finetune.finetune, generate.generate, chat.chat:
+    training = demo.demo, train.train, finetune.finetune, export.export
+    for command in *training, generate.generate, chat.chat:
         app.command()(command)
 
 

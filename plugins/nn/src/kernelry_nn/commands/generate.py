@@ -21,9 +21,7 @@ def generate(
     top_p: options.TopP = 1.0,
     beams: Annotated[int, typer.Option(max=256, help="Above 1, a beam search this wide.")] = 1,
     seed: options.DrawSeed = None,
-    best: Annotated[
-        bool, typer.Option("--best", help="Use the weights with the best validation loss.")
-    ] = False,
+    best: options.Best = False,
     raw: Annotated[
         bool, typer.Option("--raw", help="Do not put the prompt to a chat model as a user.")
     ] = False,

@@ -38,6 +38,9 @@ TopP = Annotated[float, typer.Option(help="Draw among the likeliest that sum to 
 MinP = Annotated[float, typer.Option(help="Draw among those this likely beside the likeliest.")]
 RepetitionPenalty = Annotated[float, typer.Option(help="Above 1, tokens come again less often.")]
 DrawSeed = Annotated[int | None, typer.Option(help="Makes the draws repeatable.")]
+Best = Annotated[
+    bool, typer.Option("--best", help="Use the weights with the best validation loss.")
+]
 Backend = Annotated[
     str | None, typer.Option(help="Run here, and not on KERNELRY_BACKEND or the best that starts.")
 ]

@@ -76,6 +76,11 @@ def held(tensor: kr.Tensor) -> StoredTensor:
     return StoredTensor(tensor.shape, tensor.dtype.name, tensor.numpy)
 
 
+def in_memory(array: NDArray[Any]) -> StoredTensor:
+    """An array of floats on the host."""
+    return StoredTensor(array.shape, array.dtype.name, array.view)
+
+
 def blank(config: DecoderConfig, form: str) -> dict[str, StoredTensor]:
     """Zeros, for work that needs only the names and the sizes of a model's tensors."""
     return {

@@ -14,7 +14,7 @@ import kernelry as kr
 from kernelry_nn.decoder.adapters import add_adapters
 from kernelry_nn.decoder.config import DecoderConfig
 from kernelry_nn.decoder.model import Decoder
-from kernelry_nn.decoder.stored import StoredTensor, held
+from kernelry_nn.decoder.stored import StoredTensor, held, in_memory
 from kernelry_nn.errors import CheckpointError
 from kernelry_nn.gpt import GPT, GPTConfig
 from kernelry_nn.language_model import LanguageModel
@@ -133,7 +133,7 @@ class Checkpoint:
 
     def _whole(self, arrays: Mapping[str, NDArray[Any]]) -> GPT | Decoder:
         if self.record.is_decoder:
-            tensors = {n: StoredTensor(x.shape, x.dtype.name, x.view) for n, x in arrays.items()}
+            tensors = {name: in_memory(x) for name, x in arrays.items()}
             return Decoder.from_tensors(self.record.model, tensors)
         gpt = GPT.from_arrays(self.record.model, arrays)
         for prefix, module in gpt.modules():

@@ -84,6 +84,16 @@ def parameter_name(name: str) -> str | None:
     return f"{block}{_LAYER_NAMES[found[2]]}.{found[3]}"
 
 
+def tensor_name(name: str) -> str:
+    """What `transformers` calls one of our tensors or layers.
+
+    >>> tensor_name("blocks.3.up.bias")
+    'transformer.h.3.mlp.c_fc.bias'
+    """
+    theirs = {ours: layer for layer, ours in _LAYER_NAMES.items()} | {"blocks": "h"}
+    return ".".join(["transformer", *(theirs.get(part, part) for part in name.split("."))])
+
+
 def load_gpt2(folder: Path) -> LanguageModel:
     """The model in a folder with config.json, model.safetensors and a tokeniser."""
     config, tokenizer = read_config(folder), _read_tokenizer(folder)
