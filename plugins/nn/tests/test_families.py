@@ -241,3 +241,6 @@ def test_smollm2_gives_the_logits_and_the_greedy_text_of_transformers(smol, back
     logits = loaded.model(kr.asarray(tokens.astype(np.int32))).numpy()
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
     assert logits[0, len(prompt) - 1 : -1].argmax(-1).tolist() == tokens[0, len(prompt) :].tolist()
+    with nn.Engine(loaded.model, slots=1, context=64) as engine:
+        text = list(engine.submit(prompt, tokens.shape[1] - len(prompt), nn.Sampling(0)))
+    assert text == tokens[0, len(prompt) :].tolist()

@@ -170,8 +170,9 @@ def attend(plan: kp.Plan, facts: AttentionFacts, *arrays: kp.Array) -> kp.Array:
     rows, bundles, run = facts.batch * facts.length, facts.heads // heads, threads // _LANES
     wanted = kp.ceil_div(4 * plan.limits.compute_units, rows * bundles)
     count = min(max(wanted, 2), _MOST_SPLITS, kp.ceil_div(facts.key_length, run))
-    form = {"facts": facts, "split": Split(1 << int(count - 1).bit_length(), heads, run)}
-    shape = rows * facts.heads, form["split"].parts
+    split = Split(1 << int(count - 1).bit_length(), heads, run)
+    form: dict[str, Any] = {"facts": facts, "split": split}
+    shape = rows * facts.heads, split.parts
     metas = kr.Meta((*shape, size), kr.float32), kr.Meta(shape, kr.float32)
     parts = plan.group(
         _attend, metas, *arrays, groups=(shape[1], rows, bundles), threads=threads, **form
