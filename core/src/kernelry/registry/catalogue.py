@@ -26,7 +26,9 @@ COMMANDS = {
     "conform": ("kernelry-conformance", "conformance"),
     "bench": ("kernelry-conformance", "bench"),
     "new": ("kernelry-conformance", "scaffold"),
-    **dict.fromkeys(("demo", "train", "finetune", "generate", "chat"), ("kernelry-nn", "nn")),
+    **dict.fromkeys(
+        ("demo", "train", "finetune", "generate", "chat", "export"), ("kernelry-nn", "nn")
+    ),
     "serve": ("kernelry-serve", "serve"),
     **dict.fromkeys(("inspect", "run"), ("kernelry-graph", "graph")),
 }
