@@ -161,7 +161,8 @@ def _read_rotary(raw: Json, context: int) -> Rotary:
         raw = optional | {"attention_factor": amplitude} | raw
     types = typing.get_type_hints(Rotary)
     fields = {name: typed(raw, key, types[name]) for name, key in keys.items()}
-    return Rotary(**fields | {"scaling": kind})
+    fields["scaling"] = kind
+    return Rotary(**fields)
 
 
 def write_config(config: DecoderConfig) -> Json:
