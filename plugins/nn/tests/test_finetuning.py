@@ -201,6 +201,16 @@ def test_finetune_names_what_it_cannot_do(command, pretrained, text_file, tmp_pa
     assert not (tmp_path / "run").exists()
 
 
+def test_records_of_text_are_learnt_as_that_text(command, first_run, text, tmp_path):
+    lines = text.splitlines()
+    (tmp_path / "a.txt").write_text("".join(f"{line}\n\n" for line in lines), "utf-8")
+    (tmp_path / "b.jsonl").write_text("\n".join(json.dumps({"text": line}) for line in lines))
+    for name in "a.txt", "b.jsonl":
+        command("finetune", first_run, tmp_path / name, "--out", tmp_path / name[0], "--steps", 2)
+    assert logged(tmp_path / "a") == logged(tmp_path / "b")
+    assert not nn.load(tmp_path / "b").chat
+
+
 def spelt(template, *turns):
     """For each row, its text and the part of it that is learnt."""
     inner = nn.BytePairTokenizer.fit([""], 257)._inner

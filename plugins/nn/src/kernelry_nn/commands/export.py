@@ -45,8 +45,10 @@ def export(
     require(not (is_gguf and adapter), "--adapter writes a folder, and not a GGUF file")
     form = None if quantize is None else format_named(quantize)
     floats = str(dtype or ("float16" if is_gguf else "float32"))
-    inputs = models_under(model)
-    with placed(out, inputs, is_file=is_gguf, overwrite=overwrite) as path, kr.use_backend("cpu"):
+    with (
+        kr.use_backend("cpu"),
+        placed(out, inputs := models_under(model), is_file=is_gguf, overwrite=overwrite) as path,
+    ):
         loaded = load(model, best=best)
         if is_gguf:
             forms.write_gguf(path, loaded, floats, form)

@@ -12,7 +12,12 @@ from kernelry_nn.errors import CheckpointError
 def finetune(
     invocation: typer.Context,
     model: options.Model,
-    data: Annotated[Path, typer.Argument(help='A {"messages": ...} object a line, or plain text.')],
+    chats: Annotated[
+        Path,
+        typer.Argument(
+            metavar="CHATS.jsonl", help='A {"messages": ...} object a line, or plain text.'
+        ),
+    ],
     out: options.Out,
     lora: Annotated[
         bool | None, typer.Option("--lora", help="Train only small adapters of low rank.")
@@ -43,25 +48,28 @@ def finetune(
     from kernelry_nn.runs import finetuning
     from kernelry_nn.runs.folder import claim_folder
     from kernelry_nn.storage.loading import models_under
-    from kernelry_nn.text.chats import holds_chats, read_chats
+    from kernelry_nn.text.chats import read_lessons
     from kernelry_nn.text.corpus import TextFiles
 
     if Path(model).resolve() == out.resolve():
         raise CheckpointError(f"{out} is the model to start from; choose another --out")
     if rank and not lora and not resume:
         raise typer.BadParameter("it is the rank of adapters, so give --lora", param_hint="--rank")
-    if overwrite and out.resolve() in (path.resolve() for path in models_under(model)):
+    if (
+        overwrite
+        and Path(model).exists()
+        and out.resolve() in map(Path.resolve, models_under(model))
+    ):
         raise CheckpointError(f"{out} is the base of {model}; choose another --out")
     options.select_backend(backend)
-    is_text, given = not holds_chats(data, encoding), options.run_options(invocation)
-    lessons = TextFiles([data], encoding) if is_text else read_chats(data, encoding)
-    with claim_folder(out, [data], resume=resume, overwrite=overwrite) as checkpoint:
+    lessons, given = read_lessons(chats, encoding), options.run_options(invocation)
+    with claim_folder(out, [chats], resume=resume, overwrite=overwrite) as checkpoint:
         if checkpoint:
             run = finetuning.resume(checkpoint, model, lessons, given)
         else:
             run = finetuning.start(out, model, lessons, given)
             if added := run.record.options.get("added"):
                 typer.echo(f"Adding characters to the vocabulary: {added!r}")
-        if is_text:
-            typer.echo(f"Reading {data} as plain text, all of which is learnt.")
+        if isinstance(lessons, TextFiles):
+            typer.echo(f"Reading {chats} as plain text, all of which is learnt.")
         carry_out(run, resume=resume)

@@ -71,7 +71,7 @@ Context = Annotated[
 ]
 Seed = Annotated[int | None, _tuning(text="Decides the first weights, the batches and dropout.")]
 
-_NOT_PART_OF_A_RUN = "files", "model", "data", "out", "resume", "overwrite", "backend", "encoding"
+_NOT_PART_OF_A_RUN = "files", "model", "chats", "out", "resume", "overwrite", "backend", "encoding"
 
 
 def run_options(context: typer.Context) -> dict[str, Any]:

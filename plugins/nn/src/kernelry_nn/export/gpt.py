@@ -83,7 +83,8 @@ def _as_arcee(config: GPTConfig, arrays: Arrays) -> tuple[Json, Arrays]:
         config.norm == "rms" and not config.bias,
         'transformers has no class for the positions "rotary" with a bias or the norm "layer"',
     )
-    family, tensors = Family("ArceeForCausalLM"), {}
+    family = Family("ArceeForCausalLM")
+    tensors: Arrays = {}
     for name, x in arrays.items():
         if ".qkv." in name:
             parts = zip(("query", "key", "value"), np.split(x.T, 3), strict=True)

@@ -116,7 +116,7 @@ def _learning_rate(model: GPT | Decoder, lora: bool) -> float:
         return _LEARNING_RATE_TIMES_WIDTH / width
     if isinstance(model, GPT):
         return _LORA_LEARNING_RATE
-    return _LORA_LEARNING_RATE / 2 * min(1, _WIDEST_AT_THAT_RATE / width)
+    return _LORA_LEARNING_RATE * min(1, _WIDEST_AT_THAT_RATE / width)
 
 
 def _is_adapted_decoder(source: str) -> bool:

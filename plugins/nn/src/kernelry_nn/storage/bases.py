@@ -1,5 +1,6 @@
 """The model on which an adapter was trained, and by what we know it again."""
 
+import functools
 import hashlib
 import os
 from dataclasses import dataclass
@@ -55,17 +56,24 @@ def digest_of(path: Path) -> str:
     digests = []
     for part in parts or hub.weight_files(path):
         try:
-            with part.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+            status = part.stat()
+            digests.append(_digest(part.resolve(), status.st_mtime_ns, status.st_ctime_ns))
         except OSError as error:
             raise CheckpointError(f"cannot read {part}: {error.strerror or error}") from error
     return hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
+
+
+@functools.lru_cache(256)
+def _digest(path: Path, *times: int) -> str:
+    """A command may ask several times, and a large model takes many seconds."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def unusable(run: Path, source: str, problem: str) -> CheckpointError:
     """The error for a run whose base is not as it was."""
     return CheckpointError(
         f"{run} holds only adapters, and their base {source} {problem}. Put the model that they "
-        f"were trained on back, or name its place with `kernelry finetune MODEL DATA --out {run} "
+        f"were trained on back, or name its place with `kernelry finetune MODEL CHATS --out {run} "
         "--resume`"
     )

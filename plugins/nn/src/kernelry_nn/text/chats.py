@@ -13,12 +13,12 @@ import numpy as np
 from kernelry_fused import IGNORED_LABEL
 from kernelry_nn.errors import TextError
 from kernelry_nn.text.batches import Batch
-from kernelry_nn.text.corpus import fingerprint_of
+from kernelry_nn.text.corpus import TextFiles, fingerprint_of
 from kernelry_nn.text.messages import EXAMPLE, UNLEARNT, Message, parse_chat
 from kernelry_nn.text.pretrained import PretrainedTokenizer
-from kernelry_nn.text.reading import read_pieces
+from kernelry_nn.text.reading import clean, read_pieces
 from kernelry_nn.text.templated import templated_rows
-from kernelry_nn.text.tokenization import Tokenizer
+from kernelry_nn.text.tokenization import Tokenizer, require_unicode
 
 _NOT_BLANK = re.compile(r"\S")
 _LIKE_JSON = re.compile(r"""[\s\[]*\{\s*["']""")
@@ -27,10 +27,32 @@ _LIKE_JSON = re.compile(r"""[\s\[]*\{\s*["']""")
 END_OF_REPLY = "\n\n"
 
 
-def holds_chats(path: Path, encoding: str | None = None) -> bool:
-    """Whether a file is meant as conversations, by its name or its start, and not as plain text."""
+class _TextRecords(TextFiles):
+    """The "text" of each record of some files, with a blank line after it."""
+
+    def __iter__(self) -> Iterator[str]:
+        for path in self.paths:
+            for place, record in _records(path, "".join(read_pieces(path, self.encoding))):
+                if (text := _text_of(record)) is None:
+                    raise TextError(f'{path}, {place}: there is no "text", as the first record has')
+                require_unicode(text)
+                yield clean(text) + END_OF_REPLY
+
+
+def _text_of(record: object) -> str | None:
+    match record:
+        case {"text": str(text), **rest} if "messages" not in rest:
+            return text
+    return None
+
+
+def read_lessons(path: Path, encoding: str | None = None) -> list[list[Message]] | TextFiles:
+    """Conversations, or plain text. A file's name or its start says whether it is JSON."""
     is_named = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    return is_named or bool(_LIKE_JSON.match(next(read_pieces(path, encoding))))
+    if not is_named and not _LIKE_JSON.match(next(read_pieces(path, encoding))):
+        return TextFiles([path], encoding)
+    _, first = next(_records(path, "".join(read_pieces(path, encoding))), ("", None))
+    return read_chats(path, encoding) if _text_of(first) is None else _TextRecords([path], encoding)
 
 
 def read_chats(path: Path, encoding: str | None = None) -> list[list[Message]]:
