@@ -4,6 +4,7 @@ import errno
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import kernelry as kr
 import kernelry_nn as nn
 from kernelry_nn.export import forms
+from kernelry_nn.storage.gguf_writing import write_gguf
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -26,7 +28,10 @@ def assert_alike_in_transformers(run, folder, dialogue, tolerance=2e-4):
     ours, tokenizer = nn.load(run), transformers.AutoTokenizer.from_pretrained(folder)
     text = "the café sat.\nand 🙂"
     tokens = ours.encode_prompt(text)
-    assert tokenizer(text).input_ids == tokens and tokenizer.decode(tokens) == text
+    assert (
+        tokenizer(text).input_ids == tokens
+        and tokenizer.decode(tokens, skip_special_tokens=True) == text
+    )
     if ours.chat:
         chat = tokenizer.apply_chat_template(dialogue[:3], add_generation_prompt=True)
         assert chat["input_ids"] == ours.encode_chat(dialogue[:3])
@@ -76,6 +81,23 @@ def test_a_gguf_file_becomes_a_folder_in_16_bits(command, pretrained, dialogue, 
     command("export", tmp_path / "a.gguf", "--out", tmp_path / "out", "--dtype", "bfloat16")
     assert_alike_in_transformers(pretrained("llama"), tmp_path / "out", dialogue)
     assert nn.load(tmp_path / "out").model.tokens.weight.dtype == kr.bfloat16
+
+
+def test_a_model_without_a_template_gets_one_that_keeps_its_first_token(
+    command, pretrained, dialogue, dialogue_file, tmp_path
+):
+    model, tokenizer, _ = nn.load(pretrained("llama"))
+    tokenizer.conventions = replace(tokenizer.conventions, template=None, prefix=(0,))
+    base, run = tmp_path / "base.gguf", tmp_path / "run"
+    write_gguf(base, model.config, model.tensors(), tokenizer)
+    command("finetune", base, dialogue_file, "--out", run, *LORA)
+    command("export", run, "--out", tmp_path / "out")
+    exported = nn.load(tmp_path / "out")
+    assert exported.encode_prompt("a") == [0, *tokenizer.encode("a")]
+    assert tokenizer.decode(exported.encode_chat(dialogue[:3])) == (
+        "<|endoftext|>User: the cat?\nAssistant: sat on a mat<|im_end|>User: the dog?\nAssistant:"
+    )
+    assert_alike_in_transformers(run, tmp_path / "out", dialogue)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3_text"])
