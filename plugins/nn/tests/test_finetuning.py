@@ -211,6 +211,12 @@ def test_records_of_text_are_learnt_as_that_text(command, first_run, text, tmp_p
     assert not nn.load(tmp_path / "b").chat
 
 
+def test_a_table_is_not_taken_for_plain_text(command, first_run, tmp_path):
+    (tmp_path / "chats.csv").write_text("question,answer\ncat?,Meow\n" * 20)
+    with pytest.raises(nn.TextError, match="is a table"):
+        command("finetune", first_run, tmp_path / "chats.csv", "--out", tmp_path / "run")
+
+
 def spelt(template, *turns):
     """For each row, its text and the part of it that is learnt."""
     inner = nn.BytePairTokenizer.fit([""], 257)._inner

@@ -35,6 +35,7 @@ def export(
     ] = False,
 ) -> None:
     """Write a model as a folder for transformers, an adapter for peft, or GGUF for llama.cpp."""
+    from kernelry_nn.decoder.capacity import size_in_words
     from kernelry_nn.decoder.quantizing import format_named
     from kernelry_nn.export import forms
     from kernelry_nn.export.placing import placed
@@ -58,7 +59,7 @@ def export(
             forms.write_folder(path, loaded, floats)
         size = sum(file.stat().st_size for file in ([path] if is_gguf else path.iterdir()))
     reader = "llama.cpp" if is_gguf else "peft" if adapter else "transformers"
-    typer.echo(f"Wrote {out} ({size / 1e6:,.1f} MB) for {reader}.")
+    typer.echo(f"Wrote {out} ({size_in_words(size)}) for {reader}.")
 
 
 def _base_for_peft(inputs: list[Path]) -> str | None:

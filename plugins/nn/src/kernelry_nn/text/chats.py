@@ -48,6 +48,8 @@ def _text_of(record: object) -> str | None:
 
 def read_lessons(path: Path, encoding: str | None = None) -> list[list[Message]] | TextFiles:
     """Conversations, or plain text. A file's name or its start says whether it is JSON."""
+    if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow"):
+        raise TextError(f"{path} is a table; give plain text, or lines like {EXAMPLE}")
     is_named = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
     if not is_named and not _LIKE_JSON.match(next(read_pieces(path, encoding))):
         return TextFiles([path], encoding)
