@@ -84,7 +84,7 @@ class RandomLlama:
 
         def normed(x: Floats) -> Floats:
             squares: Floats = (x * x).mean(-1, keepdims=True)
-            return x / np.sqrt(squares + np.float32(config.epsilon))
+            return np.asarray(x / np.sqrt(squares + np.float32(config.epsilon)))
 
         def by_head(x: Floats) -> Floats:
             heads = x.reshape(len(tokens), config.key_heads, -1, size)
