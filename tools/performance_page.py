@@ -1,6 +1,7 @@
 """Rewrite the tables and chart of docs/performance.md from the output of `kernelry bench --json`.
 
 Usage: python tools/performance_page.py RESULTS.json... Needs matplotlib.
+A later report's speed replaces an earlier one's. Those from another GPU than the last are marked.
 """
 
 import json
@@ -34,10 +35,24 @@ def cell(row: Row, backend: str) -> str:
     if not measured or not measured["seconds"]:
         return "failed" if measured and measured["error"] else ""
     speed = ratio(row, backend)
-    if speed is None:
-        return duration(measured["seconds"])
-    spread = f" ±{measured['spread'] / 2:.0%}" * (measured["spread"] > 0.1)
-    return (f"**{speed:.2f}**" if speed >= 1 else f"{speed:.2f}") + spread
+    seconds = measured["notes"].get("median s", measured["seconds"])
+    shown = duration(seconds) if speed is None else f"{speed:.2f}"
+    spread = f" ±{measured['spread'] / 2:.0%}" * (measured["spread"] > 0.2)
+    return (f"**{shown}**" if (speed or 0) >= 1 else shown) + measured["mark"] + spread
+
+
+def merged(reports: list[Row]) -> list[Row]:
+    rows: dict[str, Row] = {}
+    for report in reports:
+        for row in (each for each in report["rows"] if not each.get("family")):
+            known = rows.setdefault(row["name"], {**row, "backends": {}})
+            for name, measured in row["backends"].items():
+                if name in BACKENDS and (ratio(row, name) or not ratio(known, name)):
+                    is_other = report["devices"][name] != reports[-1]["devices"].get(name)
+                    timed = measured, *list(row["peers"].values())[:1]
+                    spread = max(each["spread"] or 0 for each in timed)
+                    known["backends"][name] = measured | {"mark": "†" * is_other, "spread": spread}
+    return [row for row in rows.values() if row["backends"]]
 
 
 def markdown(header: list[str], lines: Iterable[list[str]]) -> str:
@@ -45,12 +60,12 @@ def markdown(header: list[str], lines: Iterable[list[str]]) -> str:
 
 
 def table(rows: list[Row]) -> str:
-    def peers(row: Row) -> str:
-        timed = ((name, each["seconds"]) for name, each in row["peers"].items())
-        return "; ".join(f"{name} {duration(seconds)}" for name, seconds in timed if seconds)
-
-    lines = ([row["name"], peers(row), *(cell(row, name) for name in BACKENDS)] for row in rows)
-    return markdown(["work", "peer", *(f"`{name}`" for name in BACKENDS)], lines)
+    names = [name for name in BACKENDS if any(name in row["backends"] for row in rows)]
+    lines = (
+        [row["name"], next(iter(row["peers"]), ""), *(cell(row, name) for name in names)]
+        for row in rows
+    )
+    return markdown(["work", "peer", *(f"`{name}`" for name in names)], lines)
 
 
 def sweep_table(families: dict[str, Row]) -> str:
@@ -62,7 +77,7 @@ def sweep_table(families: dict[str, Row]) -> str:
     return markdown(["family", "geometric mean", "worst", "its shape"], lines)
 
 
-def draw(rows: list[Row], device: str, path: Path) -> None:
+def draw(rows: list[Row], path: Path) -> None:
     figure = Figure(figsize=(9, 0.2 * len(rows) + 1.2), layout="constrained")
     axes = figure.subplots()
     for position, (name, colour) in enumerate(COLOURS.items()):
@@ -75,7 +90,7 @@ def draw(rows: list[Row], device: str, path: Path) -> None:
     axes.set_xticks([], minor=True)
     axes.set_yticks(range(len(rows)), [row["name"] for row in rows], fontsize=8)
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.set_xlabel(f"speed relative to the peer on one {device}")
+    axes.set_xlabel("speed relative to the peer on the same GPU")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.grid(axis="x", alpha=0.3)
     axes.legend(loc="upper right")
@@ -92,16 +107,9 @@ def main() -> None:
     reports = [json.loads(Path(name).read_text("utf-8")) for name in sys.argv[1:]]
     if families := {k: x for each in reports for k, x in each.get("families", {}).items()}:
         replace("sweep", sweep_table(families))
-    rows = [
-        row
-        for report in reports
-        for row in report["rows"]
-        if not row.get("family") and any(cell(row, name) for name in BACKENDS)
-    ]
-    if rows:
+    if rows := merged(reports):
         replace("table", table(rows))
-        compared = [row for row in rows if any(ratio(row, name) for name in COLOURS)]
-        draw(compared, reports[0]["devices"]["opencl"], DOCS / "performance.png")
+        draw([row for row in rows if any(ratio(row, x) for x in COLOURS)], DOCS / "performance.png")
 
 
 if __name__ == "__main__":
