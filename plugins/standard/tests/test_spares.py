@@ -54,7 +54,7 @@ def test_the_basis_passes_the_quick_kit_without_the_fallback(library):
     assert 30 < len(basis()) <= 40
     settings = {"quick": True, "fallback": False, "isolate": False}
     report = conform(library(basis()), kernels=standard_and_fused(), **settings)
-    assert report.passed, report
+    assert report.passed, summarise(report)
     statuses = {name: x.status for name, x in report.backends["library"].kernels.items()}
     assert {name for name, status in statuses.items() if status == "native"} == set(basis())
     assert {name for name, status in statuses.items() if status == "fallback"} <= LEFT_TO_THE_HOST
@@ -69,7 +69,7 @@ def test_the_composites_hold_in_other_dtypes_and_under_jit(library, settings):
     kernels = ["Abs", "Sign", "Min", "ArgMin", "Prod", "Cumsum", "Round", "Tanh", "NextAfter"]
     kernels += ["MaxPool", "Conv2D", "Softmax", "SearchSorted", "PadV2", "LayerNorm"]
     report = conform(library(basis()), kernels=kernels, fallback=False, isolate=False, **settings)
-    assert report.passed, report
+    assert report.passed, summarise(report)
 
 
 def test_the_kit_says_which_kernels_to_write_next(library):

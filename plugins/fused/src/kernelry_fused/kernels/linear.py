@@ -11,7 +11,9 @@ from kernelry_fused.kernels.checks import (
     require_floats,
     require_last_axis,
     require_shape,
+    widen,
 )
+from kernelry_fused.kernels.decoding import decoded
 from kernelry_fused.kernels.formats import format_named
 from kernelry_fused.kernels.gating import CURVES, GatedActivation
 from kernelry_fused.kernels.normalization import RMSNorm
@@ -105,6 +107,21 @@ def QuantizedRows(words: kr.Meta, ids: kr.Index, *, format: str, width: int) -> 
     _require_words(words, format, width)
     output = kr.Meta((*ids.shape, width), kr.float32)
     return kr.Inferred(output, index_limits={"ids": words.shape[0]})
+
+
+@kr.composite(Linear)
+def _linear(call: kr.KernelCall, x: kr.Tensor, weights: kr.Tensor) -> kr.Tensor:
+    attrs = call.attrs
+    matrix = decoded(weights, attrs["format"], attrs["width"]) if attrs["format"] else weights
+    rows = widen(kr.reshape(x, (call.facts.rows, call.facts.inner)))
+    y = product(rows, cast(matrix, rows.dtype), transpose_b=attrs["transpose"])
+    return kr.reshape(cast(y, x.dtype), call.output.shape)
+
+
+@kr.composite(QuantizedRows)
+def _quantized_rows(call: kr.KernelCall, words: kr.Tensor, ids: kr.Tensor) -> kr.Tensor:
+    chosen = kr.gather(words, kr.reshape(ids, (ids.size,)))
+    return kr.reshape(decoded(chosen, call.attrs["format"], call.attrs["width"]), call.output.shape)
 
 
 @kr.composite(FusedLinear)
