@@ -171,6 +171,16 @@ def test_a_model_compiles_on_the_device_of_a_shader_backend(name, need_backend):
         assert any(each.implementation == "compiled" for each in check(name, "both").kernels)
 
 
+def test_a_saved_model_loads_straight_to_the_device(tmp_path):
+    model, inputs = llama()
+    model.eval().save_pretrained(tmp_path)
+    with kr.use_backend("cpu"), kr.fallback("error"):
+        loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="kernelry")
+        loss = loaded(**{name: x.to("kernelry") for name, x in inputs.items()}).loss
+        assert loss.device.type == "kernelry"
+        torch.testing.assert_close(loss.cpu(), model(**inputs).loss)
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_generation_with_a_growing_cache_gives_pytorchs_tokens(way):
     torch.compiler.reset()

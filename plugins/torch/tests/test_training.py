@@ -159,6 +159,14 @@ def test_files_carry_tensors_between_the_device_and_the_host(dtype):
     assert all(each.dtype == host.dtype and each.tolist() == host.tolist() for each in copies)
 
 
+@pytest.mark.parametrize("device", ["kernelry", "kernelry:0", "cpu"])
+def test_safetensors_loads_a_file_to_the_device(device, tmp_path):
+    files = pytest.importorskip("safetensors.torch")
+    files.save_file({"x": torch.arange(3.0, device="kernelry")}, tmp_path / "x.safetensors")
+    loaded = files.load_file(tmp_path / "x.safetensors", device=device)["x"]
+    assert (loaded.device.type, loaded.tolist()) == (device.removesuffix(":0"), [0, 1, 2])
+
+
 def test_training_resumes_from_saved_states():
     def start():
         model = network().to(DEVICE)

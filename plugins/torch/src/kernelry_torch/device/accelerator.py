@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kernelry_torch.aten.table import aten
-from kernelry_torch.device import hub_kernels, module
+from kernelry_torch.device import module
 
 _internals: Any = torch._C
 COMPATIBLE = aten._has_compatible_shallow_copy_type.default
@@ -13,7 +13,6 @@ COMPATIBLE = aten._has_compatible_shallow_copy_type.default
 
 def can_take_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     """Were this false for a host tensor, `Module.to` would make new parameters and untie them."""
-    hub_kernels.admit_device()  # A model is on its way here.
     keys = map(_internals._dispatch_keys, (tensor, data))
     dense, python = _internals.DispatchKey.Dense, _internals.DispatchKey.Python
     if all(each.has(dense) and not each.has(python) for each in keys):

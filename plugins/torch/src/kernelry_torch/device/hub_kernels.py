@@ -8,16 +8,14 @@ import functools
 import sys
 from typing import Any
 
-from kernelry_torch.device.storage_operators import NAME
 
-
-def admit_device() -> None:
-    """Let "kernelry" through, if the package is in use. This never imports it."""
+def admit_device(device: str) -> None:
+    """Let a device through, if the package is in use. This never imports it."""
     if module := sys.modules.get("kernels._internals.layer.kernelize"):
-        _admit(module)
+        _admit(module, device)
 
 
 @functools.cache
-def _admit(module: Any) -> None:
+def _admit(module: Any, device: str) -> None:
     if validate := getattr(module, "_validate_device_type", None):
-        module._validate_device_type = lambda name: None if name == NAME else validate(name)
+        module._validate_device_type = lambda name: None if name == device else validate(name)

@@ -18,6 +18,7 @@ from kernelry_torch.device import (
     inference,
     module,
     storages,
+    tensor_files,
 )
 from kernelry_torch.device.dispatch import Kernel, is_registered, kernel_for
 from kernelry_torch.device.forms import form_of
@@ -47,6 +48,7 @@ def register() -> None:
     storages.register()
     accelerator.register()
     generators.register()
+    tensor_files.register()
     # No driver offers pinned memory, which a DataLoader asks for wherever there is an accelerator.
     library("aten").impl(aten._pin_memory.default, lambda x, device=None: x.clone(), "CPU")
     # PyTorch chooses a tensor's format with dozens of small operators, each read back.

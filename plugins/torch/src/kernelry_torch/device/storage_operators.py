@@ -9,7 +9,7 @@ import torch
 import kernelry as kr
 from kernelry_torch.aten.table import Operator, aten
 from kernelry_torch.conversion import kernelry_dtype
-from kernelry_torch.device import memory
+from kernelry_torch.device import hub_kernels, memory
 from kernelry_torch.device.shortcuts import with_shortcuts
 from kernelry_torch.device.strides import Sizes, contiguous_strides, extent
 from kernelry_torch.fallback import on_host
@@ -79,6 +79,7 @@ def _empty(
 
 def _value_as(source: torch.Tensor, dtype: torch.dtype) -> kr.Tensor:
     if not is_ours(source):
+        hub_kernels.admit_device(NAME)  # It may be a model's weight.
         return memory.from_host(source.to("cpu", dtype))
     if source.dtype == dtype:
         return memory.read(source)
