@@ -172,6 +172,7 @@ def test_a_model_compiles_on_the_device_of_a_shader_backend(name, need_backend):
 
 
 def test_a_saved_model_loads_straight_to_the_device(tmp_path):
+    pytest.importorskip("accelerate")
     model, inputs = llama()
     model.eval().save_pretrained(tmp_path)
     with kr.use_backend("cpu"), kr.fallback("error"):
