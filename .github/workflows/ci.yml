@@ -22,7 +22,7 @@ jobs:
         with:
           fetch-depth: 0 # .ci/examples takes the released examples from the history.
       - run: git config --global --add safe.directory "$PWD"
-      - uses: mamba-org/setup-micromamba@v2 # For Mesa 26, in .ci/vulkan.
+      - uses: mamba-org/setup-micromamba@v2 # For Mesa 26 and llama.cpp.
         with:
           init-shell: none
       - run: bash .ci/run
