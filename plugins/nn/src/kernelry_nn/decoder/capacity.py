@@ -6,11 +6,16 @@ import kernelry as kr
 from kernelry_nn.decoder.stored import FLOAT_BYTES, StoredTensor
 
 
+def is_emulated() -> bool:
+    """Whether the active backend is a GPU interface that runs in software."""
+    return bool(getattr(kr.find_backend(kr.get_backend()), "emulated", False))
+
+
 def device_bytes() -> int | None:
     """The memory of the active backend's device, or None if its driver doesn't say."""
     backend = kr.find_backend(kr.get_backend())
     known = [getattr(backend, "memory_limit", None)]
-    if kr.get_backend() == "cpu" or getattr(backend, "emulated", False):
+    if kr.get_backend() == "cpu" or is_emulated():
         import psutil
 
         known.append(psutil.virtual_memory().total)

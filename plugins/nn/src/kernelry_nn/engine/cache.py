@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import kernelry as kr
 from kernelry.authoring import require, run
-from kernelry_nn.decoder.capacity import device_bytes
+from kernelry_nn.decoder.capacity import device_bytes, is_emulated
 from kernelry_nn.decoder.config import DecoderConfig
 from kernelry_nn.gpt import GPTConfig
 from kernelry_nn.tensors import cast
@@ -17,11 +17,6 @@ _LONGEST_WITHOUT_GROUPS = 2048
 _MODEST_BYTES = 2 << 30
 # From this many tokens on, attention can use matrix cores, which take queries of 16 bits too.
 _FEWEST_FOR_TILES = 16
-
-
-def is_emulated() -> bool:
-    """Whether the active backend is a GPU interface that runs in software."""
-    return bool(getattr(kr.find_backend(kr.get_backend()), "emulated", False))
 
 
 def _token_shape(config: DecoderConfig | GPTConfig) -> tuple[int, int, int]:

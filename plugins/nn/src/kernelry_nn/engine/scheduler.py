@@ -1,10 +1,8 @@
 """Which request has which slot, and what the device does next. One thread calls all of it."""
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-
-import numpy as np
 
 import kernelry as kr
 from kernelry_nn.engine.batch import Batch, draw
@@ -12,14 +10,9 @@ from kernelry_nn.engine.requests import Request
 from kernelry_nn.engine.steps import Steps
 from kernelry_nn.errors import CheckpointError
 from kernelry_nn.sampling import Sampling
+from kernelry_nn.text.prefixes import common_length
 
 _Unread = tuple[Iterable[Request], Callable[[], Any]]
-
-
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
-    return int(differences[0]) if len(differences) else length
 
 
 class Scheduler:
@@ -82,7 +75,7 @@ class Scheduler:
         """Takes the slot that holds most of the prompt, unless more there would be lost."""
         # The last token always runs, for its logits.
         start = request.prompt[:-1]
-        shared = {slot: _common_length(held, start) for slot, held in self._free.items()}
+        shared = {slot: common_length(held, start) for slot, held in self._free.items()}
         slot = max(shared, key=lambda n: shared[n] * (2 * shared[n] >= len(self._free[n])))
         del self._free[slot]
         request.reused = shared[slot]

@@ -6,8 +6,9 @@ import numpy as np
 
 import kernelry as kr
 import kernelry_fused as kf
+from kernelry_nn.decoder.capacity import is_emulated
 from kernelry_nn.decoder.model import Decoder
-from kernelry_nn.engine.cache import Places, allocate, is_emulated
+from kernelry_nn.engine.cache import Places, allocate
 from kernelry_nn.gpt import GPT
 from kernelry_nn.tensors import product
 

@@ -12,6 +12,7 @@ from kernelry_fused import IGNORED_LABEL
 from kernelry_nn.errors import TextError
 from kernelry_nn.text.batches import Batch
 from kernelry_nn.text.messages import UNLEARNT, Message
+from kernelry_nn.text.prefixes import common_length
 from kernelry_nn.text.pretrained import PretrainedTokenizer
 
 _CALLS = re.compile(r'\n?<tool_call>(\{"name": .*?\})</tool_call>')
@@ -55,7 +56,7 @@ def templated_rows(
     for turn in learnt:
         prompt = tokenizer.encode_chat(messages[:turn], **variables)
         whole = tokenizer.encode_chat(messages[: turn + 1], reply=False, **variables)
-        start = _shared_length(prompt, whole)
+        start = common_length(prompt, whole)
         if start == len(whole):
             raise TextError("the model's chat template leaves out the assistant's reply")
         ends = [n + 1 for n in range(start, len(whole)) if whole[n] in tokenizer.stop_tokens]
@@ -72,11 +73,6 @@ def templated_rows(
 
 def _row(tokens: list[int], labels: list[int]) -> Batch:
     return Batch(np.array(tokens[:-1], np.int32), np.array(labels[1:], np.int32))
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    differences = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
 
 
 def _for_template(

@@ -12,7 +12,7 @@ from kernelry_portable.language.memory import Output
 from kernelry_portable.language.tiles.elements import Held
 from kernelry_portable.language.tiles.fragments import Fragments
 from kernelry_portable.language.tiles.layouts import Layout, Place, from_bits, sums_of, thread_id
-from kernelry_portable.language.tiles.panels import Panel, Scratch, instruction, pack
+from kernelry_portable.language.tiles.panels import ORDERS, Panel, Scratch, instruction, pack
 from kernelry_portable.language.values import Operand, Value, value
 
 #: A subgroup's fragments of a tile, by the offsets of their first elements.
@@ -81,7 +81,7 @@ class MatrixCores:
         return itertools.product(down, across)
 
     def _load(self, op: str, panel: Panel, row: Operand, column: Operand) -> Node:
-        index, order = panel.index(Place(value(row), value(column))), _ORDERS[panel.axis]
+        index, order = panel.index(Place(value(row), value(column))), ORDERS[panel.axis]
         return self._emit(op, index, panel.pitch, memory=panel.array.memory, order=order)
 
     def _take(self, fragment: Node) -> list[Node]:
@@ -108,6 +108,3 @@ class MatrixCores:
         return instruction(
             op, *operands, **fields, **{n: getattr(self._fragments, n) for n in names}
         )
-
-
-_ORDERS = ("columns", "rows")

@@ -27,6 +27,8 @@ from kernelry_portable.language.values import Operand, Value, encode, value
 Deferred: TypeAlias = Callable[[], object]
 
 _BANKS = 32
+#: By a panel's axis, what the matrix templates call the order of its elements.
+ORDERS = ("columns", "rows")
 
 
 class Form(NamedTuple):

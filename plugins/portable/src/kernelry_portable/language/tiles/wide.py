@@ -14,7 +14,7 @@ from kernelry_portable.language.ir import FLOAT32, LANES, Node, Shape
 from kernelry_portable.language.tiles.elements import Held
 from kernelry_portable.language.tiles.fragments import Fragments
 from kernelry_portable.language.tiles.layouts import Layout, Place, sums_of
-from kernelry_portable.language.tiles.panels import Panel, instruction, pack
+from kernelry_portable.language.tiles.panels import ORDERS, Panel, instruction, pack
 from kernelry_portable.language.values import Operand, Value, value
 
 
@@ -58,13 +58,13 @@ class WideCores:
         strips = [self._strip(*each, initial) for each in self._corners(shape)]
         rows = dict.fromkeys(strip.row for strip in strips)
         firsts = {(i, along): self._first(a, b, i, along) for i in rows for along in steps}
-        kind, order = ("wide", _ORDERS[a.axis]) if isinstance(a, Panel) else ("held", "rows")
+        kind, order = ("wide", ORDERS[a.axis]) if isinstance(a, Panel) else ("held", "rows")
         self._emit("matrix_begin", residents=self._residents)
         for along in steps:
             for i, j, width, sums in strips:
                 operands = firsts[i, along], self._describe("matrix_load_b", b, along, j)
                 adds = int(initial is not None or along > 0)
-                form = {"a_order": order, "b_order": _ORDERS[b.axis], "adds": adds}
+                form = {"a_order": order, "b_order": ORDERS[b.axis], "adds": adds}
                 self._emit("matrix_multiply", sums, *operands, kind=kind, width=width, **form)
         self._emit("matrix_end")
         self._started += 1
@@ -107,7 +107,7 @@ class WideCores:
     def _describe(self, op: str, panel: Panel, row: Operand, column: Operand) -> Node:
         corner = panel.unswizzled(Place(value(row), value(column)))
         steps = (each // LANES for each in (corner, panel.pitch, panel.block_words))
-        return self._emit(op, *steps, memory=panel.array.memory, order=_ORDERS[panel.axis])
+        return self._emit(op, *steps, memory=panel.array.memory, order=ORDERS[panel.axis])
 
     def _finish(self, strips: list[_Strip], later: int) -> Held:
         held: Held = {}
@@ -120,6 +120,3 @@ class WideCores:
 
     def _emit(self, op: str, *operands: Operand | Node, kind: str = "wide", **fields: Any) -> Node:
         return instruction(op, *operands, kind=kind, dtype=self._fragments.dtype, **fields)
-
-
-_ORDERS = ("columns", "rows")
