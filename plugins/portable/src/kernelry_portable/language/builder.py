@@ -92,8 +92,6 @@ class Builder:
         self.specialize = specialize
         self.vectorize = vectorize
         self.locate = locate
-        #: Whether tiles are laid out for a processor, whose lanes want neighbouring elements.
-        self.has_vector_lanes = False
         #: Which of its element's two words a fragment stores, if that has two.
         self.own_word: Node | None = None
         self.root = Block()

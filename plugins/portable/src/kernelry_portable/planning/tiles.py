@@ -49,7 +49,7 @@ def for_threads(work: Pass, target: Target, threads: int | None) -> Pass:
     room = max(limits.shared_bytes, layout.fragments.shared_bytes if layout.fragments else 0)
 
     def lower(nodes: Block, _: bool, group: Group) -> None:
-        current().root.shared_bytes, current().has_vector_lanes = room, bool(limits.vector_lanes)
+        current().root.shared_bytes = room
         Lowering(Survey(nodes), layout, group.count, room).block(nodes)
 
     return replace(with_nodes(lower), threads=layout.threads)

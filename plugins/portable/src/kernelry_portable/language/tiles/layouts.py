@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kernelry_portable.language import integers
@@ -53,11 +53,13 @@ class Layout:
 
     Attributes:
         fragments: The matrix instruction whose sums lie like this, if any.
+        for_processor: Whether the threads are lanes of vectors, which want neighbouring elements.
     """
 
     lanes: Steps
     elements: Steps
     fragments: Fragments | None = None
+    for_processor: bool = False
 
     @property
     def threads(self) -> int:
@@ -138,7 +140,7 @@ def dealt_runs(shape: Shape, axis: int, longest: int, *, is_padded: bool = False
     Where short lines are padded by a run, eight neighbours take lines that lie in different banks.
     """
     threads, thread = current().threads or 1, thread_id()
-    length = 1 if current().has_vector_lanes else math.gcd(shape[axis], longest)
+    length = math.gcd(shape[axis], longest)
     in_line, lines = shape[axis] // length, shape[1 - axis]
     for first in range(0, in_line * lines, threads):
         if is_padded and in_line in (2, 4) and threads % (8 * in_line) == 0:
@@ -159,4 +161,4 @@ def tiled(block: Layout, down: int, across: int) -> Layout:
     """Return the layout of so many blocks down and across, each with threads of its own."""
     more = [(0, block.span(1) << bit) for bit in range(across.bit_length() - 1)]
     more += [(block.span(0) << bit, 0) for bit in range(down.bit_length() - 1)]
-    return Layout((*block.lanes, *more), block.elements, block.fragments)
+    return replace(block, lanes=(*block.lanes, *more))

@@ -83,7 +83,7 @@ class Lowering:
         elif node.shape == SCALAR:
             self._hold(node, self._of(node, SCALAR))
         elif needs_own_panel(node, self._survey):
-            panel = self._operands.keep(Factor(node.args[0], Form(node.dtype, False)))
+            panel = self._operands.keep(Factor(node.args[0], Form.of(node.dtype, self._layout)))
             self._elements.stored[node] = panel.flipped(True).get
 
     def _needs_results(self, node: Node) -> bool:

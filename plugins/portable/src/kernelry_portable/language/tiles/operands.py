@@ -203,7 +203,7 @@ class Operands:
     def _axis(self, factor: Factor, elements: Elements) -> int:
         """Return the axis along which a thread has neighbours, or loads them most cheaply."""
         tile = factor.tile
-        if current().has_vector_lanes:
+        if self._layout.for_processor:
             # A second operand is read by vectors, and a first by scalars, in any order.
             for second, flips in (
                 factor_of(each, 1, self._layout) for each in self._survey.products

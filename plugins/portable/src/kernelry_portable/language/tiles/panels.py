@@ -20,7 +20,7 @@ from kernelry_portable.language.ir import LANES, UINT32, DType, Memory, Node, Sh
 from kernelry_portable.language.memory import Input, Output
 from kernelry_portable.language.subgroups import subgroup_shuffle
 from kernelry_portable.language.tiles.elements import ALIGNMENT, Elements, is_true, lane_of
-from kernelry_portable.language.tiles.layouts import Place, Run, dealt_runs, thread_id
+from kernelry_portable.language.tiles.layouts import Layout, Place, Run, dealt_runs, thread_id
 from kernelry_portable.language.values import Operand, Value, encode, value
 
 #: The second half of a copy into shared memory, whose loads or indices have been traced.
@@ -37,6 +37,20 @@ class Form(NamedTuple):
     dtype: DType
     for_fragments: bool
     is_swizzled: bool = False
+    for_processor: bool = False
+
+    @classmethod
+    def of(cls, dtype: DType, layout: Layout, *, for_fragments: bool = False) -> Form:
+        return cls(dtype, for_fragments, for_fragments and layout.is_wide, layout.for_processor)
+
+    @property
+    def is_skewed(self) -> bool:
+        """Whether a thread moves four elements at once, in memory that has banks."""
+        return not (self.for_fragments or self.for_processor)
+
+    @property
+    def longest_run(self) -> int:
+        return 1 if self.for_processor else ALIGNMENT if self.in_word > 1 else LANES
 
     @property
     def in_word(self) -> int:
@@ -110,8 +124,7 @@ class Panel:
                 self.unswizzled(Place(line, along).flipped(not self.axis))
                 + (moved - vector) * LANES
             )
-        has_banks = not (self.form.for_fragments or current().has_vector_lanes)
-        skew = line // LANES * LANES if has_banks else 0
+        skew = line // LANES * LANES if self.form.is_skewed else 0
         return self.start + line * self.pitch + skew + along // self.form.in_word
 
     def unswizzled(self, place: Place) -> Value:
@@ -124,7 +137,7 @@ class Panel:
         """Return an element, from a vector that its neighbours share if that is aligned."""
         index = self.index(place)
         lane = lane_of(index)
-        if lane is None or self.pitch % LANES or current().has_vector_lanes:
+        if lane is None or self.pitch % LANES or self.form.for_processor:
             return self.array[index]
         vector = self._vectors.get((index - lane).node)
         if vector is None or not all(current().is_visible(each.node) for each in vector):
@@ -173,13 +186,8 @@ class Panel:
 
     def runs(self) -> Iterator[Run]:
         """Yield this thread's share of a tile that any thread can compute."""
-        longest = ALIGNMENT if self.form.in_word > 1 else LANES
-        for run in dealt_runs(
-            self.shape,
-            self.axis,
-            longest,
-            is_padded=self.form.for_fragments and not self.form.is_swizzled,
-        ):
+        is_padded = self.form.for_fragments and not self.form.is_swizzled
+        for run in dealt_runs(self.shape, self.axis, self.form.longest_run, is_padded=is_padded):
             yield Run([place.moved(*self.corner) for place in run.places], run.is_own)
 
     def _as_such(

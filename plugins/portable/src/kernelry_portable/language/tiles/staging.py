@@ -58,8 +58,7 @@ def factor_of(product: Node, side: int, layout: Layout) -> tuple[Factor, bool]:
     tile, is_flipped = product.args[side], False
     while tile.op == "tile_transpose":
         tile, is_flipped = tile.args[0], not is_flipped
-    for_fragments = suits(layout.fragments, product)
-    form = Form(product.detail, for_fragments, for_fragments and layout.is_wide)
+    form = Form.of(product.detail, layout, for_fragments=suits(layout.fragments, product))
     return Factor(tile, form), is_flipped
 
 
@@ -102,6 +101,8 @@ def plan_staging(survey: Survey, layout: Layout, shared_bytes: int) -> Staging:
             continue
         if survey.loops[each.tile] != around:
             kept.add(each)
+        elif layout.for_processor:
+            continue  # Its vectors take turns, so no load runs beside a product.
         elif product.block is around[-1].bodies[0] and _can_stream(each.tile, around[-1], survey):
             streamed.setdefault(around[-1], {})[each] = None
     room, flowing = (
@@ -189,7 +190,7 @@ def _other_bytes(survey: Survey, layout: Layout) -> int:
     for node in survey.nodes:
         if needs_own_panel(node, survey):
             assert node.dtype is not None
-            own += Form(node.dtype, False).nbytes(node.shape)
+            own += Form.of(node.dtype, layout).nbytes(node.shape)
         elif node.op == "tile_reduce" and not shuffles_reduce(layout, axis := node.detail[0]):
             assert node.dtype is not None
             size = max(node.dtype.itemsize, 4) * max(node.shape) << len(layout.bits(axis))
@@ -200,8 +201,6 @@ def _other_bytes(survey: Survey, layout: Layout) -> int:
 def _can_stream(tile: Node, loop: Node, survey: Survey) -> bool:
     """Whether a tile is loaded, and is known for later trips of a loop before they begin."""
     body = list(loop.bodies[0].walk())
-    if current().has_vector_lanes:  # Its vectors take turns, so no load runs beside a product.
-        return False
     if loop.unrolled or tile in survey.bound or any(node.op == "break" for node in body):
         return False
     needed = {tile}

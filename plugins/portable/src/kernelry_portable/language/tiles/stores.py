@@ -26,7 +26,8 @@ def lower_statement(node: Node, survey: Survey, layout: Layout, elements: Elemen
     readers: list[_Reader] = [partial(elements.at, arg) for arg in node.args]
     runs: Iterable[Run]
     if node not in survey.bound:
-        runs = dealt_runs(node.shape, elements.fastest_axis(node.args[0]) if is_store else 1, LANES)
+        axis = elements.fastest_axis(node.args[0]) if is_store else 1
+        runs = dealt_runs(node.shape, axis, 1 if layout.for_processor else LANES)
     elif is_store and (wide := _wider(node, survey, layout, elements)):
         runs = wide.runs(node.shape, 1)
         readers[1] = _traded(readers[1], node.shape, layout, wide.lanes[0][1])

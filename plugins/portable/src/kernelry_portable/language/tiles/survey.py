@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import kernelry as kr
 from kernelry_portable.language.ir import SCALAR, Block, Node
@@ -114,7 +115,7 @@ class Survey:
                 f"its tiles give each of {layout.threads} threads more than {_MOST_A_THREAD:,}"
                 " elements; make them smaller, with sides that are multiples of 16"
             )
-        return layout
+        return replace(layout, for_processor=vectors[0] > 0)
 
     def _in_registers(
         self, sides: Sequence[int], held: int, wanted: int | None, most: int
