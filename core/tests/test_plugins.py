@@ -249,3 +249,5 @@ def test_the_first_call_leaves_the_collector_as_it_was_and_imports_nothing_slow(
     )
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not modules & {"typer", "rich", "logging", "llvmlite", "ml_dtypes", "torch", "onnx"}
+    waiting = ("tape", "observers", "evaluator", "renderer", "tile_attention", "winograd", "radix")
+    assert not [name for name in modules if name.endswith(waiting)]

@@ -19,6 +19,7 @@ if _typing.TYPE_CHECKING:
         __array_api_version__ as __array_api_version__,
         __array_namespace_info__ as __array_namespace_info__,
     )
+    from kernelry.api_on_demand import *
     from kernelry.dtypes import bfloat16 as bfloat16
 else:
     # Python binds a subpackage here as it first imports it, and `kr.array` is NumPy's function.
@@ -35,8 +36,8 @@ else:
         if name == "bfloat16":  # Slow to import, so it is not among the others.
             globals()[name] = _import_module("kernelry.dtypes").bfloat16
         elif is_word or name.startswith("__array_"):
-            own = _own_names()
-            if is_word and name not in globals():
+            _offer("kernelry.api")
+            if is_word and name not in globals() and name not in (own := _own_names()):
                 return _added_names().bind(name, own)
         if name not in globals():
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -46,17 +47,20 @@ else:
         return [*__getattr__("__all__"), *(name for name in globals() if name.startswith("__"))]
 
     @_cache
-    def _api() -> _typing.Any:
+    def _load(module: str) -> _typing.Any:
         load = _import_module("kernelry.registry.collector").without_collections
-        return load(lambda: _import_module("kernelry.api"))
+        return load(lambda: _import_module(module))
 
-    def _own_names() -> list[str]:
-        offered = vars(_api())
+    def _offer(module: str) -> list[str]:
+        offered = vars(_load(module))
         public = [name for name in offered if not name.startswith("_")]
         standard = [name for name in offered if name.startswith("__array_")]
         for name in public + standard:
             globals().setdefault(name, offered[name])
-        return [*public, "bfloat16"]
+        return public
+
+    def _own_names() -> list[str]:
+        return [*_offer("kernelry.api"), *_offer("kernelry.api_on_demand"), "bfloat16"]
 
     def _added_names() -> _typing.Any:
         return _import_module("kernelry.registry.added_names")

@@ -1,6 +1,6 @@
-"""Every name that `kernelry` offers. The array functions are each family's `__all__`."""
+"""What `kernelry` offers from its first use. The array functions are each family's `__all__`."""
 
-from kernelry import authoring as authoring, dtypes as dtypes, fft as fft, random as random
+from kernelry import authoring as authoring, dtypes as dtypes, random as random
 from kernelry.array.convolution import *
 from kernelry.array.creation import *
 from kernelry.array.data_types import *
@@ -97,14 +97,6 @@ from kernelry.errors import (
 )
 from kernelry.interrupts import uninterrupted as uninterrupted
 from kernelry.meta import Index as Index, IndexLimit as IndexLimit, Meta as Meta
-from kernelry.observers.debugging import debug as debug
-from kernelry.observers.profiling import (
-    KernelEvent as KernelEvent,
-    Profile as Profile,
-    Timing as Timing,
-    profile as profile,
-    time as time,
-)
 from kernelry.record import (
     CustomGradient as CustomGradient,
     Program as Program,
@@ -156,19 +148,6 @@ from kernelry.registry.loader import (
 from kernelry.specification import Inferred as Inferred, Spec as Spec
 from kernelry.specs.geometry import Geometry as Geometry
 from kernelry.specs.image import Resampling as Resampling
-from kernelry.transforms.autodiff import grad as grad, value_and_grad as value_and_grad, vjp as vjp
-from kernelry.transforms.forward import jvp as jvp
-from kernelry.transforms.gradient_control import (
-    checkpoint as checkpoint,
-    custom_gradient as custom_gradient,
-    stop_gradient as stop_gradient,
-)
-from kernelry.transforms.jacobians import hessian as hessian, jacobian as jacobian
-from kernelry.transforms.mapping import vmap as vmap
-from kernelry.transforms.recording.jitted import jit as jit
-from kernelry.transforms.recording.prepared import prepare as prepare
 from kernelry.transforms.recording.rewriting import Node as Node
-from kernelry.transforms.recording.tracing import replay as replay, trace as trace
-from kernelry.transforms.scanning.scan import scan as scan
 from kernelry.transforms.stack import Interpreter as Interpreter
 from kernelry.trees import register_container as register_container

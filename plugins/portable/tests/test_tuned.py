@@ -9,7 +9,7 @@ import pytest
 import kernelry as kr
 import kernelry_portable as kp
 from kernelry_portable.tuned import planning
-from kernelry_portable.tuned.matmul import matrix_product
+from kernelry_portable.tuned.matmul_launches import matrix_product
 
 
 @pytest.mark.parametrize("number", range(len(planning.TILES)))

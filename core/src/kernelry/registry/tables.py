@@ -108,23 +108,10 @@ class Tables:
     def _add(self, table: Table, name: str, value: Any, override: bool) -> Registration:
         with self._changing():
             stack, entry = self._stack(table, name), Entry(value, self._owner, override)
-            above = [other for other in stack if self._gives_way(table, name, entry, other)]
-            below = [other for other in stack if self._gives_way(table, name, other, entry)]
-            rivals = [other for other in stack if other not in above + below]
-            if override or not rivals:
-                stack.append(entry)
-            elif self.finish_loading is not None and all(other.override for other in rivals):
-                stack.insert(0, entry)
+            if stack:
+                self._place(table, name, entry, stack)
             else:
-                raise RegistryError(
-                    f"{describe(table, name)} is already registered, by "
-                    f"{rivals[-1].owner.plugin or 'this program'}"
-                    + "; pass override=True to replace it"
-                    * (table != HOOKS)
-                )
-            stack.sort(key=lambda other: (other in above) - (other in below))
-            if len(stack) > 1 and any(self.favour(each.owner, name) for each in stack):
-                stack.sort(key=lambda e: (e.owner.plugin is None, self.favour(e.owner, name)))
+                stack.append(entry)
 
         def remove() -> None:
             with self._changing():
@@ -133,6 +120,26 @@ class Tables:
                         stack.remove(entry)
 
         return Registration(remove)
+
+    def _place(self, table: Table, name: str, entry: Entry, stack: list[Entry]) -> None:
+        """Put an entry among others of its name. The last in a stack is the one in force."""
+        above = [other for other in stack if self._gives_way(table, name, entry, other)]
+        below = [other for other in stack if self._gives_way(table, name, other, entry)]
+        rivals = [other for other in stack if other not in above + below]
+        if entry.override or not rivals:
+            stack.append(entry)
+        elif self.finish_loading is not None and all(other.override for other in rivals):
+            stack.insert(0, entry)
+        else:
+            raise RegistryError(
+                f"{describe(table, name)} is already registered, by "
+                f"{rivals[-1].owner.plugin or 'this program'}"
+                + "; pass override=True to replace it"
+                * (table != HOOKS)
+            )
+        stack.sort(key=lambda other: (other in above) - (other in below))
+        if len(stack) > 1 and any(self.favour(each.owner, name) for each in stack):
+            stack.sort(key=lambda e: (e.owner.plugin is None, self.favour(e.owner, name)))
 
     def _is_built_in(self, entry: Entry) -> bool:
         """Whether one of kernelry's own packages wrote an entry, whoever has copied it since."""
@@ -183,9 +190,9 @@ class Tables:
                 if not self._entries(SPECS, name):
                     self._shared_names.remove(name)
             self.version += 1
-            if (added := self._newest_of_each(DTYPES)) or self._dtypes:
-                self._dtypes = added
-                dtypes.set_plugin_dtypes(added)
+            if self._dtypes or self._tables.get(DTYPES):
+                self._dtypes = self._newest_of_each(DTYPES)
+                dtypes.set_plugin_dtypes(self._dtypes)
         for listener in self.listeners:
             listener()
 

@@ -5,7 +5,6 @@ import sys
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_opencl.dialect import OPENCL
 
 KERNELRY_API = 1
 
@@ -37,4 +36,6 @@ def kernelry_register(registry: kr.Registry) -> None:
 
 @kr.hookimpl
 def kernelry_dialects(dialects: dict[str, kp.Dialect]) -> None:
+    from kernelry_opencl.dialect import OPENCL
+
     dialects.update(opencl=OPENCL)

@@ -2,7 +2,6 @@
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_webgl.dialect import COMPUTE, FRAGMENT
 
 KERNELRY_API = 1
 
@@ -33,4 +32,6 @@ def kernelry_register(registry: kr.Registry) -> None:
 
 @kr.hookimpl
 def kernelry_dialects(dialects: dict[str, kp.Dialect]) -> None:
+    from kernelry_webgl.dialect import COMPUTE, FRAGMENT
+
     dialects.update(opengl=COMPUTE, webgl=FRAGMENT)

@@ -2,7 +2,6 @@
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_webgpu.dialect import WGSL
 
 KERNELRY_API = 1
 
@@ -29,4 +28,6 @@ def kernelry_register(registry: kr.Registry) -> None:
 
 @kr.hookimpl
 def kernelry_dialects(dialects: dict[str, kp.Dialect]) -> None:
+    from kernelry_webgpu.dialect import WGSL
+
     dialects.update(webgpu=WGSL)

@@ -7,7 +7,6 @@ import pkgutil
 from typing import TYPE_CHECKING
 
 import kernelry as kr
-import kernelry_fused
 
 if TYPE_CHECKING:
     from kernelry_conformance import Kit
@@ -17,12 +16,12 @@ KERNELRY_API = 1
 
 @kr.hookimpl
 def kernelry_register(registry: kr.Registry) -> None:
-    """Import the modules that declare the kernels."""
-    for layer in pkgutil.iter_modules(kernelry_fused.__path__, "kernelry_fused."):
-        if layer.ispkg and layer.name != "kernelry_fused.conformance":
-            package = importlib.import_module(layer.name)
-            for module in pkgutil.iter_modules(package.__path__):
-                importlib.import_module(f"{layer.name}.{module.name}")
+    """Import each layer's file for each family. Other files wait for a call that needs them."""
+    families = _modules_of("kernels")
+    for layer in ("cpu", "kernels", "portable", "rewrites"):
+        for name in _modules_of(layer):
+            if name in families or layer == "rewrites":
+                importlib.import_module(f"kernelry_fused.{layer}.{name}")
 
 
 @kr.hookimpl
@@ -31,3 +30,8 @@ def kernelry_conformance(kit: Kit) -> None:
     from kernelry_fused.conformance.cases import add_cases
 
     add_cases(kit)
+
+
+def _modules_of(layer: str) -> list[str]:
+    package = importlib.import_module(f"kernelry_fused.{layer}")
+    return [module.name for module in pkgutil.iter_modules(package.__path__)]

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import kernelry as kr
-from kernelry_portable.planning.calibration import rates_of
-from kernelry_portable.planning.widening import Widening
 from kernelry_portable.runtime.backend import ShaderRuntime
 from kernelry_portable.runtime.interface import Buffer, Launch, Launches, Program, Shader
 from kernelry_portable.runtime.rates import Rates
@@ -15,6 +13,7 @@ from kernelry_portable.runtime.rates import Rates
 if TYPE_CHECKING:
     from kernelry_portable.fusion.families import Families
     from kernelry_portable.fusion.sharing import Sharing
+    from kernelry_portable.planning.widening import Widening
 
 
 class ShaderBackend(ShaderRuntime, kr.Backend):
@@ -51,6 +50,8 @@ class ShaderBackend(ShaderRuntime, kr.Backend):
         return compile_record(record, self, self._families, self._sharing)
 
     def _find_rates(self) -> Rates:
+        from kernelry_portable.planning.calibration import rates_of
+
         return rates_of(self)
 
     def program(self, shader: Shader) -> Program:
@@ -112,7 +113,9 @@ class ShaderBackend(ShaderRuntime, kr.Backend):
         return Sharing()
 
     @functools.cached_property
-    def _widening(self) -> Widening:
+    def _widening(self) -> "Widening":
+        from kernelry_portable.planning.widening import Widening
+
         return Widening(self)
 
     @functools.cached_property

@@ -16,7 +16,6 @@ from kernelry_portable.language.operations import OPTIONAL
 from kernelry_portable.planning.execution import Planned, prepare_on_device, run_in_numpy
 from kernelry_portable.planning.passes import Array, Slot, Target
 from kernelry_portable.planning.plan import Plan
-from kernelry_portable.planning.proven import target_of
 from kernelry_portable.planning.tracing import definition_line
 from kernelry_portable.runtime.autotuning import Steering, steering
 from kernelry_portable.runtime.backend import ShaderRuntime
@@ -87,6 +86,8 @@ class PortableKernel:
         elif key not in call.cache:
             backend = compiler_of(call.backend)
             if isinstance(backend, ShaderRuntime):
+                from kernelry_portable.planning.proven import target_of
+
                 target = target_of(backend)
             elif isinstance(backend, CpuBackend):
                 target = NUMPY_TARGET

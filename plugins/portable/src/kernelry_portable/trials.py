@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import kernelry as kr
-from kernelry_portable.evaluator import estimate_seconds
 from kernelry_portable.planning.execution import Planned
 from kernelry_portable.planning.passes import Target
 from kernelry_portable.runtime.backend import ShaderRuntime
@@ -29,6 +28,8 @@ class Sanitising(NamedTuple):
         numpy: Target,
     ) -> Planned:
         """Plan within the backend's limits, or else within wider ones."""
+        from kernelry_portable.evaluator import estimate_seconds
+
         call, reasons = replace(call, backend=self.backend, cache={}), []
         for target in self._targets(replace(numpy, locate=True)):
             try:

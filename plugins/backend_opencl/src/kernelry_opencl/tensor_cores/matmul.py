@@ -1,4 +1,4 @@
-"""The kernel: which calls go to the tensor cores, and with which variant."""
+"""Which calls go to the tensor cores, and with which variant."""
 
 import contextlib
 import functools
@@ -11,7 +11,6 @@ from kernelry_opencl.tensor_cores.programs import THIN_VARIANTS, Variant, varian
 from kernelry_opencl.tensor_cores.schedule import (
     Problem,
     checked_program,
-    forget_programs,
     schedule,
     schedule_with_tail,
 )
@@ -48,8 +47,7 @@ def _problem(call: kr.KernelCall) -> Problem:
     )
 
 
-@kp.NativeKernel
-def tensor_core_product(call: kr.KernelCall) -> kp.Launches:
+def launches_for(call: kr.KernelCall) -> kp.Launches:
     backend, dtype = call.backend, call.output.dtype
     if dtype == kr.float32 and not backend.tf32:
         raise kr.Declined("tensor cores take float32 only with the option tf32=True")
@@ -136,8 +134,3 @@ def _estimate(problem: Problem, units: int, rates: kp.Rates, choice: tuple[Varia
     starting = _SECONDS_TO_START_STREAMING * variant.is_streamed
     pace = rates.products / (_PLAIN_PRODUCTS_A_SECOND * units)
     return starting + products / (_PRODUCTS_A_SECOND * pace * variant.speed) + adding
-
-
-kr.kernel("BatchMatMul", "opencl", supports=tensor_core_product.supports, dispose=forget_programs)(
-    tensor_core_product
-)

@@ -5,12 +5,6 @@ import kernelry_portable as kp
 from kernelry_fused.kernels.formats import UNIT
 from kernelry_fused.kernels.linear import FEW_ROWS, FusedLinear, Linear, Sizes
 from kernelry_fused.portable.decoding import Storage, storage_of
-from kernelry_fused.portable.factors import Floats
-from kernelry_fused.portable.linear_panels import in_panels
-from kernelry_fused.portable.linear_streams import in_streams
-from kernelry_fused.portable.linear_strips import in_strips
-from kernelry_fused.portable.linear_tiles import choose_tiling, in_tiles
-from kernelry_fused.portable.linear_vectors import choose_team, in_vectors
 from kernelry_fused.portable.rows import require_groups
 
 # Without matrix cores, the matrix-vector kernel stays ahead of the tiles up to so many rows.
@@ -45,6 +39,8 @@ def linear_by_element(
     width: int,
     transpose: bool,
 ) -> kp.Value:
+    from kernelry_fused.portable.factors import Floats
+
     storage, (row, column) = storage_of(weights, format, width), divmod(i, facts.columns)
     total = kp.var(0.0, x.value_dtype)
     if _has_units(storage, call):
@@ -71,6 +67,8 @@ def _rounded(plan: kp.Plan) -> kr.DType:
 def _few_rows(
     plan: kp.Plan, x: kp.Array, weights: kp.Array, norm: kp.Array | None = None
 ) -> kp.Array:
+    from kernelry_fused.portable.linear_vectors import choose_team, in_vectors
+
     call, dtype = plan.call, _rounded(plan)
     facts, storage = call.facts, storage_of(weights, call.attrs["format"], call.attrs["width"])
     most = FEW_ROWS if plan.has_matrix_cores(dtype) else _FEW_WITHOUT_CORES
@@ -85,6 +83,8 @@ def _few_rows(
 def linear_in_tiles(
     plan: kp.Plan, x: kp.Array, weights: kp.Array, *, facts: Sizes, format: str, width: int
 ) -> kp.Array:
+    from kernelry_fused.portable.linear_tiles import choose_tiling, in_tiles
+
     dtype, storage = _rounded(plan), storage_of(weights, format, width)
     tiling = choose_tiling(plan, facts, storage, dtype)
     return in_tiles(plan, x.reshape((facts.rows, facts.inner)), weights, storage, dtype, tiling)
@@ -98,6 +98,10 @@ kp.plan(FusedLinear, supports=_is_off_processors)(_few_rows)
 def linear_on_processors(
     plan: kp.Plan, x: kp.Array, weights: kp.Array, *, facts: Sizes, format: str, width: int
 ) -> kp.Array:
+    from kernelry_fused.portable.linear_panels import in_panels
+    from kernelry_fused.portable.linear_streams import in_streams
+    from kernelry_fused.portable.linear_strips import in_strips
+
     if not plan.limits.vector_lanes:
         raise kr.Declined("this is for a processor")
     call, may_round = plan.call, _rounded(plan) != kr.float32

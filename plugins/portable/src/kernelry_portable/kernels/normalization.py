@@ -6,8 +6,6 @@ import kernelry as kr
 import kernelry_portable as kp
 from kernelry_portable.kernels.reducers import MAXIMUM, SUM
 from kernelry_portable.kernels.reduction import can_reduce_by_group, reduce_middle
-from kernelry_portable.kernels.softmax_rows import softmax_rows
-from kernelry_portable.kernels.softmax_vectors import softmax_row
 
 # Within both, one launch in which each element goes over its whole row is the quickest.
 _SHORT_ROW = 32
@@ -98,6 +96,9 @@ def _has_rows(call: kr.KernelCall) -> bool | str:
 @kp.plan("Softmax", supports=_has_rows, override=True)
 @kp.plan("LogSoftmax", supports=_has_rows, override=True)
 def softmax_by_group(plan: kp.Plan, logits: kp.Array) -> kp.Array:
+    from kernelry_portable.kernels.softmax_rows import softmax_rows
+    from kernelry_portable.kernels.softmax_vectors import softmax_row
+
     rows, log = logits.reshape(_view(plan.call)[:2]), plan.call.kernel == "LogSoftmax"
     if lanes := plan.limits.vector_lanes:
         return plan.group(

@@ -2,7 +2,6 @@
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_portable.kernels.ordering import first_columns, pick, sort_elements, sort_rows
 from kernelry_portable.kernels.segments import count_ids, sum_segments
 from kernelry_portable.kernels.sorting import bisect, key_dtype, sort_key
 from kernelry_portable.kernels.views import around, copy_view
@@ -16,6 +15,8 @@ def _keys(i: kp.Value, lines: kp.Input, *, flip: int) -> kp.Value:
 
 @kp.plan("ArgSort")
 def arg_sort(plan: kp.Plan, x: kp.Array, *, axis: int, descending: bool, out: kr.Meta) -> kp.Array:
+    from kernelry_portable.kernels.ordering import sort_rows
+
     outer, length, inner = around(x.shape, axis)
     meta, flip = kr.Meta((outer * inner, length), key_dtype(x.dtype)), kp.dynamic(-int(descending))
     keys = plan.map(_keys, meta, x.reshape((outer, length, inner)), flip=flip)
@@ -25,6 +26,8 @@ def arg_sort(plan: kp.Plan, x: kp.Array, *, axis: int, descending: bool, out: kr
 
 @kp.plan("Sort", derive=False)
 def sort(plan: kp.Plan, x: kp.Array, *, axis: int, descending: bool) -> kp.Array:
+    from kernelry_portable.kernels.ordering import sort_elements
+
     outer, length, inner = around(x.shape, axis)
     if inner > 1:
         raise kr.Declined("the composite moves the axis to the end")
@@ -34,6 +37,8 @@ def sort(plan: kp.Plan, x: kp.Array, *, axis: int, descending: bool) -> kp.Array
 
 @kp.plan("TopK")
 def top_k(plan: kp.Plan, x: kp.Array, *, k: int, out: kr.Meta) -> tuple[kp.Array, kp.Array]:
+    from kernelry_portable.kernels.ordering import first_columns, pick
+
     order = first_columns(plan, x.reshape((-1, x.shape[-1])), lambda each: ~sort_key(each), k)
     return plan.map(pick, out, x, order), order
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import kernelry as kr
 import kernelry_portable as kp
-from kernelry_portable.kernels.ordering import sort_rows
 from kernelry_portable.kernels.sorting import bisect
 
 _THREADS = 256
@@ -28,6 +27,8 @@ def _find_starts(i: kp.Value, ids: kp.Input) -> kp.Value:
 
 def _sort_ids(plan: kp.Plan, ids: kp.Array, size: int) -> tuple[kp.Array, kp.Array]:
     """The order that sorts `ids`, and where in it each id up to and including `size` starts."""
+    from kernelry_portable.kernels.ordering import sort_rows
+
     ordered, order = sort_rows(plan, ids.reshape((1, ids.size)), ids.size)
     return order, plan.map(_find_starts, kr.Meta((size + 1,), kp.int32), ordered)
 

@@ -5,14 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import kernelry as kr
-from kernelry_portable.evaluator import Sanitiser, garbage, run_program
-from kernelry_portable.evaluator.wording import element_at
 from kernelry_portable.language.builder import mistake
 from kernelry_portable.planning.access import Window
 from kernelry_portable.planning.long_launches import tasks_for
@@ -23,6 +21,9 @@ from kernelry_portable.planning.tracing import definition_line
 from kernelry_portable.runtime.backend import ShaderRuntime
 from kernelry_portable.runtime.interface import Buffer, Step
 from kernelry_portable.runtime.pacing import LONGEST_SECONDS
+
+if TYPE_CHECKING:
+    from kernelry_portable.evaluator import Sanitiser
 
 # A backend may run a sequence with one call, which pays for so many launches once they have come
 # so often.
@@ -49,6 +50,8 @@ def run_in_numpy(
     planned: Planned, inputs: Sequence[NDArray[Any]], *, check: bool = False
 ) -> list[NDArray[Any]]:
     """Return the outputs as flat arrays. With `check`, the sanitiser watches the run."""
+    from kernelry_portable.evaluator import Sanitiser, garbage, run_program
+
     sanitiser = Sanitiser(planned.is_given) if check else None
     arrays = {slot: data.reshape(-1) for slot, data in zip(planned.inputs, inputs, strict=True)}
 
@@ -72,6 +75,8 @@ def run_in_numpy(
 
 
 def _require_written(planned: Planned, sanitiser: Sanitiser) -> None:
+    from kernelry_portable.evaluator.wording import element_at
+
     memories = {m.source: m for program, *_ in planned.launches for m in program.buffers}
     for place, slot in enumerate(planned.outputs):
         windows = [window for window in memories if window.slot is slot] or [Window(slot, 0)]

@@ -15,7 +15,6 @@ from kernelry_portable.planning.costs import Cost, cost_of
 from kernelry_portable.planning.lowering import Lowered
 from kernelry_portable.planning.passes import Slot, Target
 from kernelry_portable.rendering.dialect import Dialect, Listing
-from kernelry_portable.rendering.renderer import arguments_of, render
 from kernelry_portable.runtime.backend import ShaderRuntime
 from kernelry_portable.runtime.interface import (
     Binding,
@@ -76,6 +75,8 @@ def target_for(dialect: Dialect, limits: Limits) -> Target:
 
 def print_launch(lowered: Lowered, dialect: Dialect, limits: Limits) -> Printed:
     """Print a program, and lay its threads out in a grid that the device allows."""
+    from kernelry_portable.rendering.renderer import arguments_of, render
+
     program = lowered.program
     group_size, grid = 1, (program.count, 1)
     is_exact = False
