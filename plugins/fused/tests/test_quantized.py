@@ -8,7 +8,7 @@ import pytest
 import kernelry as kr
 import kernelry_fused as kf
 import kernelry_portable as kp
-from kernelry_fused.portable import linear as portable_linear
+from kernelry_fused.portable import linear_tiles
 from kernelry_fused.portable.linear_tiles import Tiling
 
 gguf = pytest.importorskip("gguf")
@@ -129,7 +129,7 @@ def test_halves_in_another_order_are_not_taken_for_a_gate(normal):
     "tiling", [Tiling(16, 64, 128, splits=2, ways=2), Tiling(32, 32, 32, decodes_first=True)]
 )
 def test_the_tilings_of_real_devices_are_right(tiling, normal, monkeypatch):
-    monkeypatch.setattr(portable_linear, "choose_tiling", lambda *_: tiling)
+    monkeypatch.setattr(linear_tiles, "choose_tiling", lambda *_: tiling)
     (matrix, weights), x = packed(normal(70, 224), "Q5_0"), normal(19, 224)
     attrs = {"format": "Q5_0", "width": 224}
     result = kp.evaluate("kernelry.Linear", [x, matrix.words.numpy()], attrs)
