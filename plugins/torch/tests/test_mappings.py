@@ -209,6 +209,38 @@ def test_a_float_wraps_around_into_a_short_integer():
     assert_matches(lambda x: (x.byte(), x.char(), x.short()), torch.tensor([-1.5, 300.0, 40000.0]))
 
 
+TAKING_A_NUMBER = {
+    "clamp": lambda x, n: x.clamp(max=n),
+    "clamp_min": lambda x, n: x.clamp_min(n),
+    "clamp_max": lambda x, n: x.clamp_max(n),
+    "hardtanh": lambda x, n: functional.hardtanh(x, 0, abs(n)),
+    "threshold": lambda x, n: functional.threshold(x, 1, n),
+    "full": torch.full_like,
+    "fill": lambda x, n: x.clone().fill_(n),
+    "masked_fill": lambda x, n: x.masked_fill(x > 1, n),
+    "index_fill": lambda x, n: x.index_fill(0, x[:1].long(), n),
+    "scatter": lambda x, n: x.scatter(0, x[:1].long(), n),
+    "where": lambda x, n: torch.where(x > 1, x, n),
+    "alpha": lambda x, n: x.add(x, alpha=n),
+    "power": torch.pow,
+    "sum": torch.add,
+    "comparison": torch.lt,
+}
+
+
+@pytest.mark.parametrize("name", TAKING_A_NUMBER)
+def test_a_number_past_an_integer_dtype_wraps_or_is_refused_as_in_pytorch(name):
+    function, x = TAKING_A_NUMBER[name], torch.tensor([1, 2, 3], dtype=torch.uint8)
+    for number in (255, 300, -1, -300):
+        try:
+            expected = function(x, number)
+        except RuntimeError:
+            with pytest.raises(RuntimeError, match=r"without overflow|negative integer powers"):
+                function(x.to(DEVICE), number)
+        else:
+            assert function(x.to(DEVICE), number).tolist() == expected.tolist()
+
+
 def test_a_number_may_stand_for_a_tensor_in_a_decomposition():
     assert_matches(lambda x: (x.xlogy(3.5), torch.xlogy(2, x), x.long().xlogy(2)), torch.rand(4))
 

@@ -68,7 +68,17 @@ def rounding_once(function: Function) -> Function:
 
 
 def element(number: Any, dtype: kr.DType) -> Any:
-    """A Python number as PyTorch converts it to a dtype: an integer wraps around."""
+    """A number that is stored or is a bound. PyTorch refuses one that an integer cannot hold."""
+    if kr.dtypes.kind_of(dtype) in "iu":
+        limits = kr.iinfo(dtype)
+        least = -limits.max if isinstance(number, int) and not limits.min else limits.min
+        if not least <= number.real <= limits.max:
+            raise RuntimeError(f"{number} cannot be converted to type {dtype} without overflow")
+    return wrapped(number, dtype)
+
+
+def wrapped(number: Any, dtype: kr.DType) -> Any:
+    """A Python number as PyTorch converts an operand to a dtype: an integer wraps around."""
     match kr.dtypes.kind_of(dtype):
         case "b":
             return bool(number)

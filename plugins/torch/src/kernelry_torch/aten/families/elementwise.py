@@ -19,6 +19,7 @@ from kernelry_torch.aten.operands import (
     overloads,
     rounding_once,
     widen,
+    wrapped,
 )
 from kernelry_torch.aten.table import aten, mapping
 
@@ -28,10 +29,16 @@ Binary = Callable[[Any, Any], kr.Tensor]
 def _pair(a: Operand, b: Operand) -> tuple[Any, Any]:
     """Two operands that kernelry's functions treat as PyTorch's do."""
     if isinstance(a, kr.Tensor):
-        return a, b if type(b) is not int or kind(a) not in "iu" else element(b, a.dtype)
+        return a, b if type(b) is not int or kind(a) not in "iu" else wrapped(b, a.dtype)
     if isinstance(b, kr.Tensor):
         return _pair(b, a)[::-1]
     return kr.asarray(np.asarray(a)), b
+
+
+def _checked(number: Operand, beside: Operand) -> Any:
+    """A number that must fit the dtype of a tensor, and anything else as it is."""
+    is_number = isinstance(number, int | float) and isinstance(beside, kr.Tensor)
+    return element(number, beside.dtype) if is_number else number
 
 
 def _unrounded(a: Operand, b: Operand) -> tuple[Any, Any]:
@@ -105,8 +112,6 @@ _BINARY: dict[str, Binary] = {
     "logaddexp": kr.logaddexp,
     "maximum": kr.maximum,
     "minimum": kr.minimum,
-    "clamp_min": kr.maximum,
-    "clamp_max": kr.minimum,
     "nextafter": kr.nextafter,
     "remainder": kr.remainder,
 }
@@ -131,7 +136,7 @@ def _scaled(combine: Binary) -> Callable[..., kr.Tensor]:
     def scaled(a: Operand, b: Operand, alpha: complex = 1) -> kr.Tensor:
         if alpha == 1:
             return combine(*_unrounded(a, b))
-        term = multiply(widen(b), alpha) if isinstance(b, kr.Tensor) else b * alpha
+        term = multiply(widen(b), _checked(alpha, b)) if isinstance(b, kr.Tensor) else b * alpha
         return combine(*_pair(widen(a), term))
 
     return scaled
@@ -168,9 +173,11 @@ _POWERS: dict[complex, Callable[[kr.Tensor], kr.Tensor]] = {
 
 @mapping(*overloads(aten.pow), promote=True)
 def power(base: Operand, exponent: Operand) -> kr.Tensor:
+    if isinstance(exponent, int) and exponent < 0 and kind(base) in "iu":
+        raise RuntimeError("Integers to negative integer powers are not allowed.")
     if isinstance(exponent, int | float) and exponent in _POWERS:
         return _POWERS[exponent](base)
-    return kr.pow(*_unrounded(base, exponent))
+    return kr.pow(*_unrounded(base, _checked(exponent, base)))
 
 
 @mapping(aten.round.default, aten.round.decimals)
@@ -183,7 +190,17 @@ def round_(x: kr.Tensor, decimals: int = 0) -> kr.Tensor:
 
 @mapping(aten.clamp.default, aten.clamp.Tensor, promote=True)
 def clamp(x: kr.Tensor, low: Operand, high: Operand) -> kr.Tensor:
-    return kr.clip(x, _pair(x, low)[1], _pair(x, high)[1])
+    return kr.clip(x, _checked(low, x), _checked(high, x))
+
+
+mapping(*overloads(aten.clamp_min), promote=True)(lambda x, low: kr.maximum(x, _checked(low, x)))
+mapping(*overloads(aten.clamp_max), promote=True)(lambda x, high: kr.minimum(x, _checked(high, x)))
+mapping(aten.hardtanh.default, promote=True)(clamp)
+
+
+@mapping(aten.threshold.default, promote=True)
+def threshold(x: kr.Tensor, limit: float, value: float) -> kr.Tensor:
+    return kr.where(x <= element(limit, x.dtype), element(value, x.dtype), x)
 
 
 @mapping(aten.where.self, promote=True)
@@ -229,9 +246,4 @@ def ldexp(x: kr.Tensor, exponent: kr.Tensor) -> kr.Tensor:
 @mapping(aten.nan_to_num.default, promote=False)
 def nan_to_num(x: kr.Tensor, nan: float | None, high: float | None, low: float | None) -> kr.Tensor:
     decline_unless(kind(x) != "c", "the parts of a complex number are replaced one by one")
-    if kind(x) != "f":
-        return x
-    largest = kr.finfo(x.dtype).max
-    finite = kr.where(x == math.inf, largest if high is None else high, x)
-    finite = kr.where(x == -math.inf, -largest if low is None else low, finite)
-    return kr.where(kr.isnan(x), nan or 0, finite)
+    return kr.nan_to_num(x, nan=nan or 0, posinf=high, neginf=low)
