@@ -12,6 +12,7 @@ from kernelry_standard.precision import widen
 __all__ = [
     "element_places",
     "reduce_segments",
+    "reverse_sequences",
     "scan_by_doubling",
     "truncated_divide",
     "truncated_remainder",
@@ -140,3 +141,15 @@ def element_places(shape: Sequence[int], axis: int, index: kr.Tensor) -> kr.Tens
             positions = kr.reshape(kr.arange(size), (size, *[1] * (index.ndim - other - 1)))
             places = places + positions * math.prod(shape[other + 1 :])
     return kr.where((index >= 0) & (index < shape[axis]), places, -1)
+
+
+def reverse_sequences(x: kr.Tensor, lengths: kr.Tensor, batch: int, time: int) -> kr.Tensor:
+    """`x` with the first `lengths` steps of each sequence in reverse. The last two name axes.
+
+    >>> reverse_sequences(kr.asarray([[1, 2, 3]]), kr.asarray([2]), 0, 1).tolist()
+    [[2, 1, 3]]
+    """
+    x = kr.moveaxis(x, (batch, time), (0, 1))
+    steps, ends = kr.arange(x.shape[1]), kr.reshape(run("ToIndex", lengths), (lengths.size, 1))
+    sources = kr.where(steps < ends, ends - 1 - steps, steps)
+    return kr.moveaxis(kr.gather(x, sources, axis=1, batch_dims=1), (0, 1), (batch, time))

@@ -1,1 +1,1 @@
-"""Models on disk: our own checkpoints, and GPT-2 from Hugging Face."""
+"""Models on disk: our own checkpoints, Hugging Face's folders, and GGUF files."""

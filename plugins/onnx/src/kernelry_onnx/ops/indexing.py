@@ -14,7 +14,7 @@ import kernelry as kr
 from kernelry import Tensor
 from kernelry.authoring import require, run
 from kernelry_onnx.casting import as_int64
-from kernelry_onnx.operands import Array, along, axis_of
+from kernelry_onnx.operands import Array, axis_of
 from kernelry_onnx.table import op
 from kernelry_standard import formulas
 
@@ -141,7 +141,4 @@ def write_to_cache(
 @op("ReverseSequence", accepts={"batch_axis": (0, 1), "time_axis": (0, 1)})
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
     require(batch_axis != time_axis, "batch_axis and time_axis must differ")
-    times, ends = kr.arange(x.shape[time_axis]), along(run("ToIndex", lengths), 0, 2)
-    sources = kr.where(times < ends, ends - 1 - times, times)
-    flipped = kr.gather(kr.moveaxis(x, batch_axis, 0), sources, axis=1, batch_dims=1)
-    return kr.moveaxis(flipped, 0, batch_axis)
+    return formulas.reverse_sequences(x, lengths, batch_axis, time_axis)

@@ -37,32 +37,21 @@ def _extreme(reduce: Reducer, empty: float) -> Reducer:
     return extreme
 
 
-_largest = _extreme(kr.max, -math.inf)
-
-
 def _real(x: Tensor) -> Tensor:
     return x if is_float(x) else kr.astype(x, kr.float32)
-
-
-def _log_sum_exp(x: Tensor, *, axis: tuple[int, ...], keepdims: bool) -> Tensor:
-    x = _real(x)
-    largest = _largest(x, axis=axis, keepdims=True)
-    shift = kr.where(kr.isfinite(largest), largest, 0)
-    result = kr.log(kr.sum(kr.exp(x - shift), axis=axis, keepdims=True)) + shift
-    return result if keepdims else kr.squeeze(result, axis)
 
 
 _REDUCERS: dict[str, Reducer] = {
     "Sum": kr.sum,
     "Prod": kr.prod,
     "Mean": _mean,
-    "Max": _largest,
+    "Max": _extreme(kr.max, -math.inf),
     "Min": _extreme(kr.min, math.inf),
     "L1": lambda x, **where: kr.sum(kr.abs(x), **where),
     "L2": rounding_once(lambda x, **where: kr.sqrt(kr.sum(kr.square(_real(x)), **where))),
     "SumSquare": rounding_once(lambda x, **where: kr.sum(kr.square(x), **where)),
     "LogSum": rounding_once(lambda x, **where: kr.log(kr.sum(x, **where))),
-    "LogSumExp": rounding_once(_log_sum_exp),
+    "LogSumExp": rounding_once(kr.logsumexp),
 }
 
 

@@ -61,10 +61,8 @@ def unique(x: Tensor, *, axis: int | None, sorted: int) -> tuple[Tensor, ...]:
     x, axis = _slices(x, axis)
     count = x.shape[axis]
     rows = kr.reshape(kr.moveaxis(x, axis, 0), (count, x.size // max(count, 1)))
-    order = kr.arange(count)
-    for column in reversed(range(rows.shape[1])):
-        keys = kr.gather(rows, kr.asarray(column), axis=1)
-        order = kr.gather(order, kr.argsort(kr.gather(keys, order)))
+    columns = [kr.gather(rows, kr.asarray(column), axis=1) for column in range(rows.shape[1])]
+    order = kr.lexsort(columns[::-1]) if columns else kr.arange(count)
     rows = kr.gather(rows, order)
     later, earlier = rows[1:], rows[:-1]
     differ = (later != earlier) & ((later == later) | (earlier == earlier))  # NaNs are equal.

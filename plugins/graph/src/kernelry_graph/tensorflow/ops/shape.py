@@ -12,6 +12,7 @@ from kernelry_graph.runtime.values import Array
 from kernelry_graph.tensorflow.attributes import Ints
 from kernelry_graph.tensorflow.ops.base import axis_of, integer, integers, ops, require
 from kernelry_graph.tensorflow.ops.windows import Layout2D
+from kernelry_standard import formulas
 
 
 @ops.register("Shape", "shape T -> out_type=int32")
@@ -147,10 +148,7 @@ def reverse_marked(x: Tensor, marks: Array) -> Tensor:
 
 @ops.register("ReverseSequence", "T, Tlen -> T")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim: int = 0) -> Tensor:
-    x = kr.moveaxis(x, (batch_dim, seq_dim), (0, 1))
-    steps, ends = kr.arange(x.shape[1], dtype=lengths.dtype), lengths[:, None]
-    sources = kr.where(steps < ends, ends - 1 - steps, steps)
-    return kr.moveaxis(kr.gather(x, sources, axis=1, batch_dims=1), (0, 1), (batch_dim, seq_dim))
+    return formulas.reverse_sequences(x, lengths, batch_dim, seq_dim)
 
 
 @ops.register("Roll", "T, const Tshift, const Taxis -> T")

@@ -106,11 +106,8 @@ def norms(tensors: Sequence[kr.Tensor], order: float, dtype: Any) -> list[kr.Ten
 
 
 @mapping(aten.logsumexp.default)
-def log_sum_exp(x: kr.Tensor, dim: Dims, _: bool, *, result: kr.Meta) -> kr.Tensor:
-    axes, x = axes_of(x, dim), widen(as_dtype(x, result.dtype))
-    peak = kr.max(kr.real(x), axis=axes, keepdims=True) if x.size else kr.zeros(())
-    peak = kr.where(kr.isinf(peak), 0, peak)
-    return kr.log(kr.sum(kr.exp(x - peak), axis=axes, keepdims=True)) + peak
+def log_sum_exp(x: kr.Tensor, dim: Dims, _: bool, *, result: kr.Meta) -> Any:
+    return kr.logsumexp(as_dtype(x, result.dtype), axes_of(x, dim), keepdims=True)
 
 
 def _norm_slope(differences: kr.Tensor, norm: kr.Tensor, order: float) -> kr.Tensor:

@@ -169,10 +169,10 @@ def _unique(
 ) -> tuple[kr.Tensor, ...]:
     decline_unless(dim is None or x.size, "there are no slices to compare")
     rows = flat(x) if dim is None else kr.moveaxis(x, dim, 0)
-    order = kr.arange(rows.shape[0])
-    if not consecutive and x.size:
-        for column in reversed(kr.unstack(kr.reshape(rows, (rows.shape[0], -1)), axis=1)):
-            order = kr.gather(order, kr.argsort(kr.gather(column, order)))
+    if consecutive or not x.size:
+        order = kr.arange(rows.shape[0])
+    else:
+        order = kr.lexsort(kr.unstack(kr.reshape(rows, (rows.shape[0], -1)), axis=1)[::-1])
     values, inverse, counts = _runs(kr.gather(rows, order))
     inverse = as_dtype(kr.scatter_update(inverse, order, inverse), kr.int64)
     nothing = kr.zeros(0, dtype=kr.int64)
