@@ -48,6 +48,15 @@ def test_a_contender_that_cannot_take_part_is_skipped_with_its_reason():
     assert (measure(contender).skipped, measure(contender).error) == ("no float16", None)
 
 
+def test_work_that_is_too_large_for_the_device_is_skipped_and_not_failed():
+    def run():
+        raise kr.OutOfMemoryError("no room for 8 GB")
+
+    found = measure(lambda: Trial(run, lambda _: None))
+    assert (found.seconds, found.error) == (None, None)
+    assert found.skipped == "it does not fit the device: no room for 8 GB"
+
+
 @pytest.mark.parametrize("add", [add_rows, matrix_cores.add_rows, host.add_rows])
 def test_each_standard_row_checks_its_result_against_its_reference(add):
     suite = Suite(small=True)

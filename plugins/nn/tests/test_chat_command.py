@@ -85,3 +85,16 @@ def test_a_benchmark_row_checks_its_tokens(on_cpu, part):
     trial.check(texts)
     with pytest.raises(kr.KernelryError, match="token 0 is"):
         trial.check([(first, [text[0] ^ 1, *text[1:]]) for first, text in texts])
+
+
+def test_a_benchmarks_model_that_cannot_fit_the_device_is_never_written(
+    need_backend, monkeypatch, tmp_path
+):
+    suite = Suite(options={"gguf": str(tmp_path)})
+    add_llama_rows(suite)
+    with kr.use_backend(need_backend("vulkan")):
+        monkeypatch.setattr(kr.find_backend("vulkan"), "memory_limit", 500_000_000)
+        for row in (each for each in suite.rows if not each.host):
+            with pytest.raises(kr.OutOfMemoryError, match="weights need"):
+                row.ours()
+    assert not list(tmp_path.iterdir())

@@ -5,6 +5,7 @@ import statistics
 import time
 from dataclasses import dataclass, field, replace
 
+import kernelry as kr
 from kernelry_conformance.bench.suite import Contender, NotComparable, Trial
 
 SAMPLES = 7
@@ -39,6 +40,8 @@ def measure(contender: Contender) -> Measurement:
         return Measurement(skipped=f"{error.name} is not installed")
     except NotComparable as reason:
         return Measurement(skipped=str(reason))
+    except kr.OutOfMemoryError as error:  # The rows are sized for the largest GPUs.
+        return Measurement(skipped=f"it does not fit the device: {error}")
     except Exception as error:
         return Measurement(error=f"{type(error).__name__}: {error}")
     finally:

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import kernelry as kr
 from kernelry_conformance.bench import NotComparable, Suite, Trial
+from kernelry_nn.decoder.capacity import bytes_needed, require_room
 from kernelry_nn.decoder.config import DecoderConfig
 from kernelry_nn.engine.engine import Engine
 from kernelry_nn.sampling import Sampling
@@ -78,6 +79,10 @@ class _Model:
             self._weights.write(path)
         return path
 
+    def _path_if_it_fits(self) -> Path:
+        require_room(bytes_needed(self._weights.tensors().values()))
+        return self.path
+
     def _check(self, first: int, repeats: int, rest: Sequence[int], text: Sequence[int]) -> None:
         text = text[:_CHECKED_TOKENS]
         logits = self._weights.logits([first, *rest, *text[:-1]], repeats)[len(rest) :]
@@ -90,7 +95,7 @@ class _Model:
         from kernelry_nn.storage.loading import load
 
         context = self._config.context if clients == 1 else min(self._config.context, 1024)
-        engine = Engine(load(self.path).model, clients, context)
+        engine = Engine(load(self._path_if_it_fits()).model, clients, context)
         length, count = work.depth + max(work.prompt, 1), max(work.tokens, 1)
         rest = [*range(2, min(length, _CHECKED_TOKENS) + 1)]
         firsts = itertools.repeat(1) if work.depth else itertools.cycle(range(1, 500))
@@ -153,8 +158,8 @@ class _Model:
 
     def first_token(self) -> Trial:
         """From the start of `kernelry generate`, which has run once before, to its first token."""
-        prompt, cleanup = "1 2 3", contextlib.ExitStack()
-        command = [sys.executable, "-m", "kernelry", "generate", str(self.path), "--prompt", prompt]
+        prompt, path, cleanup = "1 2 3", self._path_if_it_fits(), contextlib.ExitStack()
+        command = [sys.executable, "-m", "kernelry", "generate", str(path), "--prompt", prompt]
         command += ["--tokens", "1", "--temperature", "0", "--backend", kr.get_backend()]
         environment = os.environ | {"KERNELRY_FALLBACK": "error"}
         subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)

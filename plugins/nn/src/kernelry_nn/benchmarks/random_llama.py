@@ -63,10 +63,14 @@ class RandomLlama:
         choice, pool, _ = self._matrix(name)
         return StoredTensor(shape, self._format(name), lambda: pool[choice])
 
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Its tensors, of which none is made until it is read."""
+        return {name: self._stored(name) for name in self._shapes}
+
     def write(self, path: Path) -> None:
         """Makes the file, which has no tokeniser."""
         partial = path.with_suffix(f".{os.getpid()}")
-        write_gguf(partial, self.config, {name: self._stored(name) for name in self._shapes}, None)
+        write_gguf(partial, self.config, self.tensors(), None)
         partial.replace(path)
 
     def logits(self, tokens: Sequence[int], repeats: int) -> Floats:
