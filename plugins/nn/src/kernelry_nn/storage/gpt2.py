@@ -18,7 +18,7 @@ from kernelry_nn.storage.hub import CONFIG, MERGES, VOCABULARY, read_json, weigh
 from kernelry_nn.storage.journal import TOKENIZER
 from kernelry_nn.text.tokenization import BytePairTokenizer
 
-_STORED_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
+_STORED_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
 
 _LAYER_NAMES = {
     "wte": "tokens",
@@ -150,9 +150,8 @@ def _read_weights(path: Path) -> dict[str, NDArray[Any]]:
                 f"{path} has {name} as {tensor['dtype']}; save the model unquantised, as one of "
                 f"{', '.join(_STORED_DTYPES)}"
             )
-        array = np.frombuffer(tensor["data"], _STORED_DTYPES[tensor["dtype"]])
-        if tensor["dtype"] == "BF16":  # the upper half of a float32
-            array = (array.astype(np.uint32) << 16).view(np.float32)
+        stored = np.frombuffer(tensor["data"], getattr(kr, _STORED_DTYPES[tensor["dtype"]]))
+        array = stored.astype(np.float32, copy=False)
         if not np.isfinite(array).all():
             raise CheckpointError(f"{path} is damaged: {name} is not all finite")
         weights[ours] = array.reshape(tensor["shape"])
