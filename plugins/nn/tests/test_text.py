@@ -11,7 +11,7 @@ from kernelry_nn import BytePairTokenizer, CharacterTokenizer, TextError
 from kernelry_nn.text import corpus, reading
 from kernelry_nn.text.chats import Chats, Message, characters_of, encode_chat, read_chats
 from kernelry_nn.text.corpus import Corpus, TextFiles
-from kernelry_nn.text.tokenization import stream_text
+from kernelry_nn.text.streaming import stream_after
 
 SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
@@ -67,7 +67,7 @@ def test_a_file_that_is_not_text_is_refused_with_the_cause(tmp_path, content, en
 def test_bpe_spells_text_that_it_never_saw_and_streams_whole_characters(text):
     tokenizer = BytePairTokenizer.from_json(BytePairTokenizer.fit([text], 300).to_json())
     assert len(tokenizer.encode(text)) < len(text) / 2
-    pieces = list(stream_text(tokenizer, tokenizer.encode("日本 🐍").tolist()))
+    pieces = list(stream_after(tokenizer, (), tokenizer.encode("日本 🐍").tolist()))
     assert pieces == ["日", "本", " ", "🐍"]
 
 

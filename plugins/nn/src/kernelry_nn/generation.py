@@ -27,7 +27,7 @@ from kernelry_nn.sampling import (
     usage_of,
 )
 from kernelry_nn.text.streaming import stream_after
-from kernelry_nn.text.tokenization import Tokenizer, stream_text
+from kernelry_nn.text.tokenization import Tokenizer
 
 _USUAL_CONTEXT = 4096
 
@@ -258,4 +258,4 @@ def generate(
         end_token=tokenizer.end_token,
         vocabulary=tokenizer.size,
     )
-    return stream_text(tokenizer, following)
+    return stream_after(tokenizer, given, following)

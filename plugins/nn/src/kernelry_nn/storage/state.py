@@ -16,6 +16,7 @@ import safetensors.numpy
 
 import kernelry as kr
 from kernelry.authoring import require
+from kernelry.dtypes import kind_of
 from kernelry_nn.errors import CheckpointError
 from kernelry_nn.modules.module import Arrays, Module, require_fit, saved_variables
 from kernelry_nn.modules.naming import Names
@@ -85,7 +86,7 @@ def load_state(
         require_fit(variables, arrays)
         for name, variable in variables.items():
             given, held = arrays[name].dtype, variable.dtype
-            alike = given == held or _kind(given) == _kind(held)
+            alike = kind_of(given) == kind_of(held)
             require(alike, f"{name} has dtype {given}, expected {held}")
     except kr.InvalidArgumentError as error:
         raise CheckpointError(f"{path} does not fit: {error}; nothing was loaded") from error
@@ -94,10 +95,6 @@ def load_state(
     for variable, value in zip(variables.values(), values, strict=True):
         variable.assign(value)
     return record["notes"]
-
-
-def _kind(dtype: np.dtype[Any]) -> str:
-    return "f" if dtype.name == "bfloat16" else dtype.kind
 
 
 def _parts(

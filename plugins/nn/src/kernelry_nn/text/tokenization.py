@@ -234,16 +234,3 @@ def encode_pieces(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[Token
     parts = parts_of(pieces, tokenizer._inner)
     while some := list(itertools.islice(parts, _PARTS_AT_ONCE)):
         yield tokenizer._encode_parts(some)
-
-
-def stream_text(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
-    """Decodes tokens as they come, holding back the bytes of an unfinished character."""
-    held: list[int] = []
-    for token in tokens:
-        held.append(token)
-        text = tokenizer.decode(held)
-        if not text.endswith("\ufffd"):
-            yield text
-            held.clear()
-    if held:
-        yield tokenizer.decode(held)
