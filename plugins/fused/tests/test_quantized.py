@@ -8,6 +8,10 @@ import pytest
 import kernelry as kr
 import kernelry_fused as kf
 import kernelry_portable as kp
+from kernelry_conformance.agenda import Agenda
+from kernelry_conformance.comparison import compare
+from kernelry_conformance.settings import Settings
+from kernelry_fused.conformance import linear as references
 from kernelry_fused.portable import linear_tiles
 from kernelry_fused.portable.linear_tiles import Tiling
 
@@ -111,6 +115,31 @@ def test_a_normed_and_gated_layer_is_two_launches_under_jit(format, normal, back
     np.testing.assert_allclose(jitted(*inputs).numpy(), expected, atol=2e-5)
     if backend not in ("cpu", "webgl"):
         assert len(kr.profile(jitted, *inputs).kernels) == 2
+
+
+def in_halves(x):
+    return x.astype(np.float16).astype(float)
+
+
+def test_a_long_product_has_no_error_but_that_of_rounding_its_operands(normal, backend):
+    (matrix, weights), x = packed(normal(70, 2304) / 32, "Q6_K"), normal(270, 2304)
+    result = kf.linear(kr.asarray(x), matrix, rounding="float16").numpy()
+    allowed = x @ weights.T, in_halves(x) @ in_halves(weights).T
+    assert min(np.abs(result - y).max() for y in allowed) < 2e-4
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_kit_passes_a_device_that_rounds_as_it_may(seed):
+    planned = Agenda(Settings(kernels=["Linear"], seed=seed)).kernels["Linear"]
+    cases = [each.make() for each in planned if not each.derived]
+    rounded = [case for case in cases if case.attrs.get("rounding") == "float16"]
+    assert rounded
+    for case in rounded:
+        (x, words), attrs = case.inputs.leaves().values(), case.attrs
+        weights = references.linear(np.eye(attrs["width"]), words, **attrs)
+        result = (in_halves(x) @ in_halves(weights)).astype(np.float32)
+        halved = {"float32": np.divide(case.tolerances["float32"], 2)}
+        compare(str(case), result, case.outputs[0], halved)
 
 
 def test_halves_in_another_order_are_not_taken_for_a_gate(normal):

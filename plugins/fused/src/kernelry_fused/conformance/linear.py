@@ -103,6 +103,15 @@ def _words(format: str, rows: int, width: int) -> Array:
     return np.hstack([np.pad(x, [(0, 0), (0, -x.shape[1] % 16)]) for x in flat]).view(np.int32)
 
 
+def _words_of_halves(rows: int, width: int) -> Array:
+    """Q6_K weights that float16 holds exactly: a code, six bits of a scale and a power of two."""
+    data, blocks = _words("Q6_K", rows, width).view(np.uint8), width // 256
+    data[:, : blocks * 208].reshape(rows, blocks, 208)[..., 192:] &= 0xFC
+    scales = data[:, blocks * 208 : blocks * 210].view(np.float16)
+    scales[...] = np.ldexp(np.sign(scales), np.frexp(scales)[1])
+    return data.view(np.int32)
+
+
 def add_cases(kit: "Kit") -> None:
     """Adds each format with one row, a few and many, both ways, and sizes that end within tiles."""
     normal = kit.normal
@@ -123,13 +132,17 @@ def add_cases(kit: "Kit") -> None:
         single.add(normal(35, width), words, **attrs)
         if format in ("Q8_0", "Q4_0", "Q4_K"):
             rounded = single.using(tolerance=_ROUNDED)
-            rounded.add(normal(1, width), words, rounding="float16", **attrs)
+            for rows in (1, 35):
+                rounded.add(normal(rows, width), words, rounding="float16", **attrs)
         single.using(quick=is_quick).add(normal(3, 37), words, transpose=False, **attrs)
 
-    attrs, words = {"format": "Q6_K", "width": 2304}, _words("Q6_K", 70, 2304)
+    # In sums this long, rounding alone can exceed the tolerance, so the operands need none.
+    attrs, words = {"format": "Q6_K", "width": 2304}, _words_of_halves(70, 2304)
     for rows in (1, 3, 16, 270):
         rounded = packed.using(dtypes=["float32"], tolerance=_ROUNDED, quick=rows in (1, 16))
-        rounded.add(normal(rows, 2304), words, rounding="float16", **attrs)
+        x = normal(rows, 2304).then(lambda x: x.astype(np.float16))
+        rounded.add(x, words, rounding="float16", **attrs)
+    words = _words("Q6_K", 70, 2304)
     layer = packed_layers.using(dtypes=["float32", "float16"], quick=True)
     layer.add(normal(2, 2304), words, normal(2304), activation="silu", **attrs)
 
