@@ -48,9 +48,10 @@ def test_a_contender_that_cannot_take_part_is_skipped_with_its_reason():
     assert (measure(contender).skipped, measure(contender).error) == ("no float16", None)
 
 
-def test_work_that_is_too_large_for_the_device_is_skipped_and_not_failed():
+@pytest.mark.parametrize("error", [kr.OutOfMemoryError, kr.LimitError])
+def test_work_that_is_too_large_for_the_device_is_skipped_and_not_failed(error):
     def run():
-        raise kr.OutOfMemoryError("no room for 8 GB")
+        raise error("no room for 8 GB")
 
     found = measure(lambda: Trial(run, lambda _: None))
     assert (found.seconds, found.error) == (None, None)

@@ -98,6 +98,17 @@ def test_a_backend_that_keeps_hanging_is_given_up_and_not_timed(monkeypatch):
     assert run.kit.backends["gone"].problem == "no driver" and not run.passed
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("names", "status"), [(["cpu", "webgl"], 0), (["webgl"], 1)])
+def test_a_row_may_be_missing_on_one_backend_but_not_on_all(names, status, need_backend, tmp_path):
+    options = ["--kernel=Neg", "--row=host kernels: layer norm", f"--out={tmp_path / 'page.html'}"]
+    options += [f"--backend={need_backend(name)}" for name in names]
+    done = CliRunner().invoke(make_app(), ["report", *options], catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    assert "webgl: kit: passed; benchmark: no row matches" in done.output
+    assert "\n  one small eager call\n" in done.output and "softmax" not in done.output
+
+
 def test_a_file_that_is_no_report_is_not_replaced(tmp_path):
     (file := tmp_path / "index.html").write_text("mine")
     with pytest.raises(kr.InvalidArgumentError, match="not a report"):

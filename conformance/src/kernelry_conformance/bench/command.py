@@ -71,13 +71,10 @@ def bench(
         each
         for each in suite.rows
         if (each.host if host else (each.family is not None and not each.host) == bool(sweep))
-    ]
-    rows = [
-        each
-        for each in offered
-        if (not row or any(part.lower() in each.name.lower() for part in row))
         and (each.backends is None or any(name in each.backends for name in devices))
     ]
+    parts = [part.lower() for part in row or [""]]
+    rows = [each for each in offered if any(part in each.name.lower() for part in parts)]
     if not rows:
         names = "".join(f"\n  {each.name}" for each in offered)
         raise kr.InvalidArgumentError(f"no row matches these names and backends; there are:{names}")

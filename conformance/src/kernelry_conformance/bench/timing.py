@@ -40,7 +40,7 @@ def measure(contender: Contender) -> Measurement:
         return Measurement(skipped=f"{error.name} is not installed")
     except NotComparable as reason:
         return Measurement(skipped=str(reason))
-    except kr.OutOfMemoryError as error:  # The rows are sized for the largest GPUs.
+    except (kr.OutOfMemoryError, kr.LimitError) as error:  # The rows are sized for large GPUs.
         return Measurement(skipped=f"it does not fit the device: {error}")
     except Exception as error:
         return Measurement(error=f"{type(error).__name__}: {error}")

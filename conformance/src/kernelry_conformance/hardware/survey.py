@@ -23,6 +23,7 @@ _CRASH = "Windows fatal exception" if sys.platform == "win32" else "Fatal Python
 _MOST_HANGS = 3
 _CASES_A_ROW = 5
 _LOG_LINES = 30
+_ORDERLY_ENDS = "some results were wrong", "no row matches"
 
 
 @dataclass
@@ -43,7 +44,8 @@ class Benchmark:
     def verdict(self) -> str:
         """How it went, in a line."""
         timed = [ours for row in self.rows for ours in row["backends"].values() if ours["seconds"]]
-        return self.problem.partition("\n")[0] or f"timed {len(timed)} of {len(self.rows)} rows"
+        done = f"timed {len(timed)} of {len(self.rows)} rows" if self.rows else "no row matches"
+        return self.problem.partition("\n")[0] or done
 
 
 class _KeepsHanging(Exception):
@@ -62,8 +64,9 @@ class Survey:
 
     @property
     def passed(self) -> bool:
-        """Whether every backend passed the kit, and got every row that it ran right."""
-        return self.kit.passed and not any(each.problem for each in self.benchmarks.values())
+        """Whether every backend passed the kit, and there were rows, of which none went wrong."""
+        timed = self.benchmarks.values()
+        return self.kit.passed and any(x.rows for x in timed) and not any(x.problem for x in timed)
 
     def steps(self) -> Iterator[str]:
         """Do the work, saying what comes next before each part."""
@@ -130,11 +133,11 @@ class Survey:
                 with contextlib.suppress(OSError, ValueError):
                     content = json.loads(file.read_bytes())
                     timed.rows, timed.small = content["rows"], content["small"]
-            said = _last_lines(log.read_text("utf-8", "replace"))
+            said = log.read_text("utf-8", "replace")
         if status is None:
-            timed.error = f"it hung: nothing was timed in {silence:g} s\n{said}"
-        elif status and "some results were wrong" not in said:
-            timed.error = f"it ended early, with status {status}\n{said}"
+            timed.error = f"it hung: nothing was timed in {silence:g} s\n{_last_lines(said)}"
+        elif status and not any(each in said for each in _ORDERLY_ENDS):
+            timed.error = f"it ended early, with status {status}\n{_last_lines(said)}"
         else:
             timed.error = ""
 

@@ -38,6 +38,9 @@ class _Workload:
         backend = kr.find_backend(kr.get_backend())
         if backend is not None and not self._small and backend.buffer_kind == "numpy":
             raise NotComparable("at full size this is for a GPU; try --small")
+        is_model = self._name != "small_operator"
+        if backend is not None and is_model and not backend.has_dtype(kr.int64):
+            raise NotComparable("it has no int64, which PyTorch's models index and count in")
         return self._trial(kr.get_backend(), compiled=compiled)
 
     def pytorch(self, *, tf32: bool = False) -> Trial:
