@@ -1,4 +1,5 @@
 import sys
+from unittest import mock
 
 import moderngl
 import numpy as np
@@ -8,6 +9,7 @@ import kernelry as kr
 from kernelry_webgl.context import list_devices, open_context
 
 pytestmark = pytest.mark.parametrize("gpu_backend", ["opengl", "webgl"], indirect=True)
+ALREADY_SIGNALED, TIMEOUT_EXPIRED = 0x911A, 0x911B
 
 
 def test_the_users_own_context_stays_current(gpu_backend):
@@ -34,6 +36,16 @@ def test_an_error_that_gl_keeps_quiet_about_is_raised(gpu_backend):
     with pytest.raises(kr.BackendError, match="GL_INVALID_ENUM"), backend.current() as gl:
         gl.enable_direct(0xDEAD)
     assert kr.asarray([1.0]).numpy().tolist() == [1]
+
+
+@pytest.mark.parametrize("wait", [kr.Tensor.numpy, lambda _: kr.synchronize()])
+def test_even_nvidias_driver_is_not_left_to_wait_by_itself(gpu_backend, wait, monkeypatch):
+    backend, x = kr.find_backend(gpu_backend), kr.asarray([1.0]) + 1
+    monkeypatch.setattr(backend, "trusts_waits", True)
+    fence = mock.Mock(side_effect=[TIMEOUT_EXPIRED] * 3 + [ALREADY_SIGNALED])
+    monkeypatch.setattr(backend.context, "_wait", fence)
+    wait(x)
+    assert fence.call_count == 4
 
 
 def test_a_released_object_is_refused_and_the_device_goes_on(gpu_backend):

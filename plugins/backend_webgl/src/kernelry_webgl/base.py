@@ -131,10 +131,13 @@ class GLBackend(kp.ShaderBackend):
         return float(self._query.elapsed) * 1e-9
 
     def wait_before_blocking(self) -> None:
-        """Finish what was issued, since GL's own waits have no limit. The context is current."""
+        """Finish what was issued, ahead of a call that would wait for it. The context is current.
+
+        GL's own waits either have no limit or, on NVIDIA's driver 580, give up after 20 s without
+        an error, so that a read returns garbage. A fence is safe on both.
+        """
         self.check_usable()
-        if not self.trusts_waits:
-            self.context.finish(self.wait_until)
+        self.context.finish(self.wait_until)
 
     def _finish(self) -> None:
         self.wait_before_blocking()

@@ -86,7 +86,7 @@ class Context:
         return value.value
 
     def finish(self, wait_until: Callable[[Callable[[], bool]], None]) -> None:
-        """Wait for what was issued, as `glFinish` does with no limit. The context is current."""
+        """Wait for what was issued, for as long as `wait_until` allows. The context is current."""
         fence = self._fence(_SYNC_GPU_COMMANDS_COMPLETE, 0)
         wait = functools.partial(self._wait, fence, _SYNC_FLUSH_COMMANDS_BIT, _NANOSECONDS_A_WAIT)
         try:
