@@ -40,7 +40,13 @@ def size(x: kp.Value) -> kp.Value:
 
 
 def less_product(total: kp.Value, a: kp.Value, b: kp.Value) -> kp.Value:
-    return total - a * b if is_complex(total) else kp.fma(-a, b, total)
+    """`total - a * b`, by `fma`: in GLSL and WGSL, exact products and sums are slow to compile."""
+    if not is_complex(total):
+        return kp.fma(-a, b, total)
+    return kp.complex(
+        kp.fma(a.imag, b.imag, kp.fma(-a.real, b.real, total.real)),
+        kp.fma(-a.imag, b.real, kp.fma(-a.real, b.imag, total.imag)),
+    )
 
 
 def quotient(x: kp.Value, divisor: kp.Value) -> kp.Value:
