@@ -18,6 +18,8 @@ from kernelry_fused.portable.rows import LOWEST
 # Four threads take a key, so that between them they load whole sectors of memory.
 _LANES = 4
 _MOST_HEADS, _MOST_SPLITS = 8, 32
+# Heads of under 64 columns make more teams, whose sums would take long to compile.
+_MOST_UNROLLED_TEAMS = 16
 
 
 class Split(NamedTuple):
@@ -114,7 +116,9 @@ def _attend(
             # The heads start at different threads, so that more of them work.
             column = (group.thread + n * size) % group.threads
             with kp.when(column < size):
-                summed = sum(shares[n, other * size + column] for other in range(teams))
+                summed = kp.var(0.0)
+                for other in kp.range(teams, unroll=teams <= _MOST_UNROLLED_TEAMS):
+                    summed += shares[n, other * size + column]
                 averages[target * size + column] = summed / whole[n]
             with kp.when(group.thread == 0):
                 log_sum_exp[target] = peaks[n] + kp.log(whole[n])
