@@ -1,5 +1,6 @@
 """General attention against PyTorch's, and what it promises beyond that."""
 
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import kernelry as kr
 import kernelry_fused as kf
+from kernelry_fused.kernels.attention import AttentionFacts
 
 
 @pytest.fixture
@@ -108,3 +110,10 @@ def test_the_scores_are_never_all_in_memory(normal):
             assert tracemalloc.get_traced_memory()[1] < 4096 * 4096 * 4 / 4
         finally:
             tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("keys", "count"), [(2, 3), (40, 53), (128, 157), (5000, 157)])
+def test_few_keys_make_few_blocks_of_queries(keys, count):
+    facts = AttentionFacts((), 1, 1, 20_000, keys, 4, 4, 1.0, heads_first=True, causal=False)
+    blocks = [range(20_000)[rows] for rows, _ in facts.blocks()]
+    assert len(blocks) == count and [*itertools.chain(*blocks)] == [*range(20_000)]

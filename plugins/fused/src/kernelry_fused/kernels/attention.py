@@ -18,7 +18,8 @@ from kernelry_fused.kernels.checks import (
 from kernelry_fused.kernels.delta import AttentionDelta
 from kernelry_fused.kernels.dropout import check_dropout
 
-# How many queries the composites and the NumPy kernels hold scores for at a time.
+# How many queries the composites and the NumPy kernels hold scores for at a time. With fewer keys
+# than that, they take as many more queries as make the same number of scores.
 QUERY_BLOCK = 128
 # Offsets and windows are held to this, so that their sums fit an int32.
 FARTHEST = 2**29
@@ -92,8 +93,9 @@ class AttentionFacts(NamedTuple):
         `least` and `most` bound the values of the input `offsets`.
         """
         (back, ahead), keys = self.reach, self.key_length
-        for start in range(0, self.length, QUERY_BLOCK):
-            stop = min(start + QUERY_BLOCK, self.length)
+        step = QUERY_BLOCK * max(QUERY_BLOCK // max(keys, 1), 1)
+        for start in range(0, self.length, step):
+            stop = min(start + step, self.length)
             first = 0 if back is None else start + self.offset + least - back
             last = keys if ahead is None else stop + self.offset + most + ahead
             first = min(max(first, 0), keys - 1)
