@@ -122,8 +122,8 @@ class GLBackend(kp.ShaderBackend):
     def limit_backlog(self) -> None:
         """Keep the device within a few batches of the host. The context is current.
 
-        Any call may wait inside the driver, as freeing a texture does. After some 15 s NVIDIA's
-        driver 580 ends such a wait without an error, and the work still queued is lost.
+        Any call may wait inside the driver, even one that frees. After some 15 s NVIDIA's
+        driver 580 ends such a wait without an error, and the work still queued can be lost.
         """
         if not self.context.keeps_up():
             self.wait_before_blocking()
